@@ -1,0 +1,55 @@
+"""Evaluate robot policies in MuJoCo. Each name is imported when it is first used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from roboeval.config.env_spec import EnvSpec
+    from roboeval.config.policy_spec import PolicySpec
+    from roboeval.config.rollout import RolloutConfig
+    from roboeval.engine.runner import rollout
+    from roboeval.errors import RoboevalError
+    from roboeval.policy.protocol import Policy
+    from roboeval.sim.env import Env, StepResult
+    from roboeval.sim.task import MujocoTask
+    from roboeval.store.run import Run, load_run
+
+__all__ = [
+    "Env",
+    "EnvSpec",
+    "MujocoTask",
+    "Policy",
+    "PolicySpec",
+    "RoboevalError",
+    "RolloutConfig",
+    "Run",
+    "StepResult",
+    "load_run",
+    "rollout",
+]
+
+_MODULES = {
+    "Env": "sim.env",
+    "EnvSpec": "config.env_spec",
+    "MujocoTask": "sim.task",
+    "Policy": "policy.protocol",
+    "PolicySpec": "config.policy_spec",
+    "RoboevalError": "errors",
+    "RolloutConfig": "config.rollout",
+    "Run": "store.run",
+    "StepResult": "sim.env",
+    "load_run": "store.run",
+    "rollout": "engine.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'roboeval' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"roboeval.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from roboeval.cli.main import main
+
+main()

@@ -1,0 +1,66 @@
+"""The `roboeval` command. Commands import the library when they run, so that --help is quick."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+
+import typer
+
+from roboeval.cli import render, rollout
+from roboeval.errors import RoboevalError, RunFailedError, UserCodeError, users_traceback
+
+app = typer.Typer(
+    help="Evaluate robot policies in MuJoCo.",
+    epilog="Example: roboeval rollout --ckpt step83124 --episodes 5 --camera front",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("rollout")(rollout.command)
+app.command("render")(render.command)
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Returns the exit code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    log, handler = logging.getLogger("roboeval"), _AboveProgressBars()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Some simulators give the root logger a handler of their own.
+    try:
+        app(arguments, prog_name="roboeval")
+    except SystemExit as end:
+        return int(end.code or 0)
+    except RoboevalError as error:
+        _report(error)
+        return 1 if isinstance(error, RunFailedError) else 2
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+    return 0
+
+
+def _report(error: RoboevalError) -> None:
+    cause = error.__cause__ if isinstance(error, RunFailedError) else error
+    if isinstance(cause, UserCodeError) and cause.__cause__:
+        print(users_traceback(cause.__cause__), file=sys.stderr)
+    print(f"error: {error}", file=sys.stderr)
+
+
+def main() -> None:
+    # A job scheduler's SIGTERM is wound up like Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run())

@@ -1,0 +1,36 @@
+"""Flags that several commands share. None stands for "not given", so a config can set it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+Config = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of options.")]
+Env = Annotated[
+    str | None,
+    Option(metavar="ID", help="demo-transfer, a Gymnasium id or file.py:Class."),
+]
+Backend = Annotated[
+    str | None, Option(metavar="torch|onnx", help="Which format of the checkpoint to run.")
+]
+Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]|mps", help="[default: auto]")]
+Trust = Annotated[
+    bool | None,
+    Option("--trust-checkpoint", help="Permit a checkpoint that can run code when loaded."),
+]
+VideoSize = Annotated[str | None, Option(metavar="WxH", help="[default: 640x480]")]
+VideoFps = Annotated[float | None, Option(metavar="N", help="Frames a second. [default: 25]")]
+VideoQuality = Annotated[
+    str | None,
+    Option(metavar="auto|fast|native|high", help="auto is fast without a GPU, else high."),
+]
+
+
+def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in flags.items()
+        if value is not None and value != [] and name not in leave_out
+    }

@@ -1,0 +1,70 @@
+"""The result of a rollout, for a terminal."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tabulate import tabulate
+
+from roboeval.store.run import Run
+from roboeval.store.timing import PHASES, TimingSummary
+
+_RULES = {"any": "goal met at any step", "final": "goal met at the final step"}
+
+
+def describe_run(run: Run) -> str:
+    manifest, summary = run.manifest, run.summary
+    config, provenance = manifest.config, manifest.provenance
+    rewards = summary.episode_rewards
+    facts = {
+        "checkpoint": f"{manifest.checkpoint.label} ({short_path(manifest.checkpoint.path or '')})",
+        "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
+        "policy": f"{provenance.backend} on {provenance.device}, horizon "
+        f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
+        "success": _success(run),
+        "not ok": ", ".join(
+            f"{n} {kind}" for kind, n in run.score.statuses.items() if kind != "ok"
+        ),
+        "reward": f"mean {summary.avg_reward:.6g}, from {min(rewards):.6g} to {max(rewards):.6g}"
+        + (
+            ""
+            if summary.avg_max_reward is None
+            else f"; best step {summary.avg_max_reward:.3g} on average"
+        ),
+    }
+    lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
+    return (
+        f"{lines}\n\n{_phase_table(summary.timing_summary)}\n\nfolder      {short_path(run.path)}"
+    )
+
+
+def short_path(path: str | Path) -> str:
+    inside = Path(path).is_relative_to(Path.cwd())
+    return os.path.relpath(path) if inside else str(path)
+
+
+def _success(run: Run) -> str:
+    score = run.score
+    if score.success_rate is None:
+        return "unknown: the environment gives no success signal"
+    interval = "no interval, as the episodes are identical"
+    if score.success_ci95:
+        interval = "95% interval {:.1%} to {:.1%}".format(*score.success_ci95)
+    rule = _RULES[run.manifest.config["success_rule"]]
+    return f"{score.successes}/{score.episodes} = {score.success_rate:.1%}, {interval} ({rule})"
+
+
+def _phase_table(timing: TimingSummary) -> str:
+    rows = []
+    for phase in PHASES:
+        every, forward = (
+            getattr(phases, phase)
+            for phases in (timing.all_steps_ms, timing.model_forward_steps_ms)
+        )
+        rows.append(
+            [phase, every.mean, every.std, every.max, forward.mean, forward.std, forward.max]
+        )
+    groups = (f"{timing.count} steps", f"{timing.model_forward_count} forward steps")
+    headers = ["\nms", *(h for group in groups for h in (f"{group}\nmean", "\nstd", "\nmax"))]
+    return tabulate(rows, headers, floatfmt=".3f", missingval="-")

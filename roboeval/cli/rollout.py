@@ -1,0 +1,66 @@
+"""`roboeval rollout`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from roboeval.cli import options as shared
+
+
+def command(
+    ckpt: Annotated[
+        str | None, Option(metavar="NAME_OR_PATH", help="A path, or a name under runs/.")
+    ] = None,
+    episodes: Annotated[int | None, Option(metavar="N", help="[default: 5]")] = None,
+    camera: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A camera to film; repeat for more. [default: the first]"),
+    ] = None,
+    env: shared.Env = None,
+    config: shared.Config = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0]")
+    ] = None,
+    max_steps: Annotated[
+        int | None, Option(metavar="N", help="[default: the environment's limit]")
+    ] = None,
+    action_steps: Annotated[
+        int | None, Option(metavar="K", help="Steps between model calls. [default: the spec's]")
+    ] = None,
+    stop_on_success: Annotated[
+        bool | None, Option("--stop-on-success", help="End an episode at its first success.")
+    ] = None,
+    success_rule: Annotated[
+        str | None,
+        Option(metavar="any|final", help="At which step the goal must be met. [default: any]"),
+    ] = None,
+    no_video: Annotated[bool | None, Option("--no-video", help="Film nothing.")] = None,
+    video_size: shared.VideoSize = None,
+    video_fps: shared.VideoFps = None,
+    video_quality: shared.VideoQuality = None,
+    out: Annotated[
+        Path | None, Option("--out", "-o", metavar="DIR", help="The run folder itself.")
+    ] = None,
+    backend: shared.Backend = None,
+    device: shared.Device = None,
+    trust_checkpoint: shared.Trust = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", help="For each library. [default: half the cores]")
+    ] = None,
+) -> None:
+    """Run a checkpoint for some episodes, film them and write a run folder.
+
+    \b
+    Example:
+      roboeval rollout --ckpt step83124 --episodes 5 --camera front
+    """
+    options = shared.given(locals(), leave_out=("config",))
+    from roboeval.cli.printing import describe_run
+    from roboeval.engine.runner import rollout
+
+    run = rollout(config=config, **options)
+    print(describe_run(run))
+    raise Exit(any(episode.status != "ok" for episode in run.episodes))

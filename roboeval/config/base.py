@@ -1,0 +1,82 @@
+"""The base of every config model, and the types and limits that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from roboeval.errors import ConfigError, suggest
+
+MAX_EPISODES = 100_000
+MAX_STEPS = 1_000_000
+MAX_IMAGE_SIDE = 4096
+
+
+class Frozen(BaseModel):
+    """Immutable, with unknown keys and non-finite numbers refused."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+        return data
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], data: Any, origin: str) -> Model:
+    """`data` as a `model`, or a ConfigError with a line for each fault."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(f"{origin}: {describe_faults(error)}") from None
+
+
+def describe_faults(error: ValidationError, most: int = 6) -> str:
+    lines = []
+    for fault in error.errors()[:most]:
+        key = ".".join(str(part) for part in fault["loc"])
+        message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] != "value_error" and isinstance(fault["input"], str | int | float):
+            message += f", not {fault['input']!r:.60}"
+        lines.append(f"{key}: {message}" if key else message)
+    return "\n  ".join(lines)
+
+
+def _one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int | float) else value
+
+
+def _width_by_height(value: Any) -> Any:
+    sides = value.lower().split("x") if isinstance(value, str) else value
+    if not isinstance(sides, list | tuple) or len(sides) != 2:
+        raise ValueError(f"{value!r} isn't a size. Write WIDTHxHEIGHT, such as 640x480.")
+    return sides
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}.")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Count = Annotated[Integer, Field(ge=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+Shape = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
+_Side = Annotated[Count, Field(le=MAX_IMAGE_SIDE)]
+Size = Annotated[tuple[_Side, _Side], BeforeValidator(_width_by_height)]
+"""(width, height) in pixels."""

@@ -1,0 +1,98 @@
+"""References to the user's code: `package.module:name` or `path/to/file.py:name`."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_line, suggest
+
+
+def names_a_file(reference: str) -> bool:
+    return reference.rpartition(":")[0].endswith(".py")
+
+
+def anchored(reference: str, folder: Path) -> str:
+    """Make a reference to a file, or to a module that lies in `folder`, work from anywhere."""
+    where, _, name = reference.rpartition(":")
+    if names_a_file(reference):
+        return f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
+    if where.isidentifier() and name.isidentifier() and (folder / f"{where}.py").is_file():
+        return f"{folder / where}.py:{name}"
+    return reference
+
+
+def load_object(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    if not where or not name:
+        raise ConfigError(f"'{reference}' doesn't name code. Write module:name or file.py:name.")
+    module = import_code(where)
+    if not hasattr(module, name):
+        defined = (
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        )
+        raise ConfigError(f"{where} has no '{name}'. {suggest(name, defined)}")
+    return getattr(module, name)
+
+
+def import_code(where: str) -> ModuleType:
+    """Import a module or a file. The working folder is searched, as `python -m` would."""
+    _search(Path.cwd())
+    with users_code(f"Importing {where}"):
+        if where.endswith(".py"):
+            return _import_file(Path(where).absolute())
+        try:
+            return importlib.import_module(where)
+        except ModuleNotFoundError as error:
+            if not f"{where}.".startswith(f"{error.name}."):
+                raise
+            raise ConfigError(
+                f"There is no module '{where}'. Install it, or name its file as path/to/file.py."
+            ) from None
+
+
+@contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    """Mark what is raised inside as the user's, so that its traceback is shown."""
+    try:
+        yield
+    except RoboevalError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserCodeError(f"{doing} failed with {cause}") from error
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ConfigError(f"There is no file {path}. Paths in a config start at its folder.")
+    # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
+    identity = hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()[:8]
+    name = f"{path.stem}_{identity}"
+    if name not in sys.modules:
+        _search(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

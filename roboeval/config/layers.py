@@ -1,0 +1,63 @@
+"""Laying flags over config files, and config files over each other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from roboeval.config.base import validated
+from roboeval.config.code import anchored
+from roboeval.config.rollout import RolloutConfig
+from roboeval.config.yaml_file import read_yaml
+from roboeval.errors import ConfigError
+
+TRAINING_RUN_CONFIG = "roboeval.yaml"
+
+Layer = dict[str, Any]
+"""The keys that one source of options really sets."""
+ConfigSource = RolloutConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def merged(*layers: Mapping[str, Any]) -> Layer:
+    """Later layers win. Mappings are merged key by key, and anything else is replaced."""
+    result: Layer = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = result.get(key)
+            both = isinstance(value, Mapping) and isinstance(below, Mapping)
+            result[key] = merged(below, value) if both else value  # type: ignore[arg-type]
+    return result
+
+
+def layer_from(source: ConfigSource, origin: str = "config") -> Layer:
+    if isinstance(source, str | os.PathLike):
+        return _read_layer(Path(source))
+    config = validated(RolloutConfig, source or {}, origin)
+    return _with_absolute_paths(config.model_dump(exclude_unset=True), Path.cwd())
+
+
+def training_run_config(checkpoint: Path) -> Path | None:
+    """The nearest `roboeval.yaml` above a checkpoint."""
+    candidates = (folder / TRAINING_RUN_CONFIG for folder in (checkpoint, *checkpoint.parents))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _read_layer(path: Path) -> Layer:
+    data = read_yaml(path) or {}
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path} must hold `key: value` lines, such as `episodes: 10`.")
+    layer = validated(RolloutConfig, data, str(path)).model_dump(exclude_unset=True)
+    folder = path.absolute().parent
+    if layer.get("ckpt") and (folder / layer["ckpt"]).exists():
+        layer["ckpt"] = str(folder / layer["ckpt"])
+    return _with_absolute_paths(layer, folder)
+
+
+def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
+    policy = layer.get("policy", {})
+    for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
+        if section.get(key):
+            section[key] = anchored(section[key], folder)
+    return layer

@@ -1,0 +1,84 @@
+"""The options of one evaluation."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from roboeval.config.base import MAX_EPISODES, MAX_STEPS, Count, Frozen, Integer, Names, Size
+from roboeval.config.policy_spec import PolicySpec
+
+VideoQuality = Literal["auto", "fast", "native", "high"]
+
+
+class RolloutConfig(Frozen):
+    """The flags of `roboeval rollout`, with underscores, and a few keys that have no flag."""
+
+    ckpt: str | None = None
+    """A path, or a name to look up under `runs/`."""
+    env: str | None = None
+    """`demo-transfer`, a Gymnasium id or `file.py:Class`. The policy spec's if not given."""
+    env_kwargs: dict[str, Any] = {}
+    policy: PolicySpec = Field(default_factory=PolicySpec)
+    """Laid over the spec inside the checkpoint, key by key."""
+
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 5
+    seed: Annotated[Integer, Field(ge=0, le=2**32 - 1 - MAX_EPISODES)] = 0
+    """Episode i gets `seed + i`."""
+    max_steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
+    action_steps: Count | None = None
+    """k: steps between model calls."""
+    stop_on_success: bool = False
+    success_rule: Literal["any", "final"] = "any"
+    """Whether the goal must be met at any step, or at the last."""
+
+    camera: Names = ()
+    """The cameras to film. The environment's first if not given."""
+    no_video: bool = False
+    video_size: Size = (640, 480)
+    video_fps: PositiveFloat = 25.0
+    """Rounded so that a frame is a whole number of steps. Videos always play in real time."""
+    video_quality: VideoQuality = "auto"
+    """`auto` is `fast` on a software renderer and `high` on a GPU."""
+
+    out: Path | None = None
+    """The run folder itself."""
+    backend: Literal["torch", "onnx"] | None = None
+    device: str = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """For each of torch, ONNX Runtime, OpenCV and a software renderer."""
+    trust_checkpoint: bool = False
+    """Permit checkpoints that can run code when they are loaded."""
+
+    @field_validator("ckpt", mode="before")
+    @classmethod
+    def _path_as_text(cls, ckpt: Any) -> Any:
+        return str(ckpt) if isinstance(ckpt, Path) else ckpt
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError(f"'{device}' isn't a device. Use auto, cpu, cuda, cuda:N or mps.")
+        return device
+
+    @field_validator("camera")
+    @classmethod
+    def _each_camera_once(cls, cameras: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(cameras))
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.stop_on_success and self.success_rule == "final":
+            raise ValueError(
+                "stop_on_success makes the first success the final step, so success_rule "
+                "'final' would measure nothing. Drop one of them."
+            )
+        return self
+
+    @property
+    def filmed(self) -> tuple[str, ...]:
+        return () if self.no_video else self.camera

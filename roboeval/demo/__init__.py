@@ -1,0 +1,1 @@
+"""The bundled checkpoints and the network they belong to."""

@@ -1,0 +1,88 @@
+"""The episode loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.schedule import Schedule
+from roboeval.engine.trace import Trace
+from roboeval.errors import EnvError, InvalidActionError
+from roboeval.policy.feeder import Feeder, Frames, Needs
+from roboeval.policy.protocol import Arrays
+from roboeval.sim.env import Env
+
+
+class Reply(NamedTuple):
+    """A driver's answer to one episode's inputs."""
+
+    chunk: np.ndarray
+    outputs: Arrays
+    copy_s: float
+    model_s: float
+
+
+Calls = Generator[Arrays, Reply, None]
+"""An episode under way: it yields a model's inputs, and is sent the reply."""
+
+
+def run_steps(
+    env: Env, feeder: Feeder, schedule: Schedule, trace: Trace, config: RolloutConfig
+) -> Calls:
+    """Step an environment that has been reset. Time spent waiting for a reply is in no phase."""
+    clock = time.perf_counter
+    for step in range(config.max_steps or 0):
+        started = clock()
+        steps_to_call = schedule.steps_to_call(step)
+        state, frames = observe(env, feeder.needs(steps_to_call))
+        observed = clock()
+
+        feeder.push(steps_to_call, state, frames)
+        inputs = feeder.inputs() if steps_to_call == 0 else None
+        prepared = resumed = clock()
+
+        copy_s = model_s = 0.0
+        if inputs is not None:
+            chunk, _, copy_s, model_s = yield inputs
+            resumed = clock()
+            schedule.take(step, chunk)
+        action = _checked(schedule.action(step), step)
+        decided = clock()
+
+        result = env.step(action.copy())
+        stepped = clock()
+
+        obs_read = observed - started
+        preprocess = prepared - observed + copy_s
+        inference = decided - resumed + model_s
+        env_step = stepped - decided
+        loop_total = clock() - started - (resumed - prepared) + copy_s + model_s
+        times = obs_read, preprocess, inference, env_step, loop_total
+        trace.add(action, result, inputs is not None, times)
+        if result.terminated or result.truncated or (result.success and config.stop_on_success):
+            return
+
+
+def observe(env: Env, needs: Needs) -> tuple[Arrays, Frames]:
+    state = env.read(needs.keys) if needs.keys else {}
+    frames = {}
+    for camera, (width, height) in needs.views:
+        frame = frames[camera, (width, height)] = env.render(camera, (width, height))
+        if frame.shape != (height, width, 3) or frame.dtype != np.uint8:
+            raise EnvError(
+                f"The camera '{camera}' gave {frame.dtype}{list(frame.shape)}, where "
+                f"uint8[{height}, {width}, 3] was asked for."
+            )
+    return state, frames
+
+
+def _checked(action: np.ndarray, step: int) -> np.ndarray:
+    if not math.isfinite(sum(action.tolist())):  # Several times faster than np.isfinite.
+        wrong = np.flatnonzero(~np.isfinite(action)).tolist()
+        raise InvalidActionError(f"The action of step {step} isn't finite, in dimensions {wrong}.")
+    return action

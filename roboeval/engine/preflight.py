@@ -1,0 +1,140 @@
+"""Everything that is checked, warmed up and settled before the first episode."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from roboeval.config.code import users_code
+from roboeval.config.env_spec import EnvSpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.episode import observe
+from roboeval.engine.seeds import seed_globals
+from roboeval.errors import ConfigError, EnvError, UserCodeError, suggest
+from roboeval.policy.feeder import Feeder
+from roboeval.policy.fit import fit_outputs
+from roboeval.policy.protocol import Arrays, Backend
+from roboeval.sim.env import Env
+from roboeval.sim.simulation import start_hash
+
+log = logging.getLogger(__name__)
+
+_SEEDS_TO_TRY = 5
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    seconds: float
+    """For all of it: the first frames, the first call and two more."""
+    inputs: Arrays
+
+
+def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:
+    for camera in cameras:
+        if camera not in env.cameras:
+            raise ConfigError(f"Unknown camera '{camera}'. {suggest(camera, env.cameras)}")
+
+
+def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
+    """Call the model on a real first observation, and complete its spec from the answer.
+
+    A fault on some seeds is those episodes' result. A fault on all is bad input.
+    """
+    started = time.perf_counter()
+    *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
+    for seed in first_seeds:
+        try:
+            return WarmUp(inputs=_try(policy, env, seed), seconds=time.perf_counter() - started)
+        except UserCodeError:
+            continue
+    return WarmUp(inputs=_try(policy, env, last_seed), seconds=time.perf_counter() - started)
+
+
+def _try(policy: Backend, env: Env, seed: int) -> Arrays:
+    with users_code("Resetting the environment"):
+        _check_reset(env, seed)
+        feeder = Feeder(policy.spec)
+        feeder.push(0, *observe(env, feeder.needs(0)))
+        inputs = feeder.inputs()
+    shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
+    with users_code(f"Calling the model with {shapes}"):
+        policy.reset(0)
+        policy.spec = fit_outputs(policy.spec, _predict(policy, inputs), env.spec)
+        _find_state(policy, inputs)
+    return inputs
+
+
+def _check_reset(env: Env, seed: int) -> None:
+    hashes = set()
+    for _ in range(2):
+        seed_globals(seed)
+        env.reset(seed)
+        hashes.add(start_hash(env))
+    if len(hashes) > 1:
+        log.warning(
+            "Two resets with seed %d gave different states, so this run is not reproducible. "
+            "Draw all of the environment's randomness from its seed.",
+            seed,
+        )
+    for key, value in env.read(list(env.spec.state)).items():
+        if np.shape(value) != env.spec.state[key]:
+            raise EnvError(
+                f"The environment's spec gives '{key}' the shape {list(env.spec.state[key])}, "
+                f"but it reads as {list(np.shape(value))}."
+            )
+
+
+def _find_state(policy: Backend, inputs: Arrays) -> None:
+    policy.reset(0)
+    first, second = _predict(policy, inputs), _predict(policy, inputs)
+    stateful = policy.holds_state() or not _agree(first, second)
+    if stateful and policy.spec.stateful is False:
+        raise ConfigError(
+            "policy.stateful is false, but the model keeps state or draws random numbers."
+        )
+    policy.spec = policy.spec.model_copy(update={"stateful": policy.spec.stateful or stateful})
+    policy.reset(0)
+    if not _agree(first, _predict(policy, inputs)):
+        log.warning(
+            "After a reset the policy answered the same inputs differently, so episodes depend on "
+            "each other or on chance. Its reset(seed) must clear all state and seed all randomness."
+        )
+
+
+def _predict(policy: Backend, inputs: Arrays) -> Arrays:
+    seed_globals(0)
+    copies = {name: value.copy() for name, value in inputs.items()}
+    outputs = policy.predict(policy.to_device(copies))
+    return {name: np.array(value) for name, value in outputs.items()}
+
+
+def _agree(first: Arrays, second: Arrays) -> bool:
+    """Within the rounding by which GPU kernels and a JIT's passes differ."""
+    return all(np.allclose(first[k], second[k], 1e-4, 1e-5, equal_nan=True) for k in second)
+
+
+def resolved(config: RolloutConfig, policy: Backend, env: EnvSpec) -> RolloutConfig:
+    """The config with nothing left to a default that could differ on another day."""
+    spec = policy.spec
+    rows = len(range(spec.horizon or 0)[spec.action.first_row :])
+    action_steps = config.action_steps or spec.action_steps or rows
+    if action_steps > rows:
+        after = f" (of which {rows} from first_row on)" if rows != spec.horizon else ""
+        raise ConfigError(
+            f"--action-steps is {action_steps}, but the model's horizon is {spec.horizon}{after}. "
+            f"Use {rows} or fewer."
+        )
+    max_steps = config.max_steps or env.max_steps
+    if max_steps is None:
+        raise ConfigError("The environment has no step limit. Give one with --max-steps.")
+    settled = {
+        "policy": spec,
+        "action_steps": action_steps,
+        "max_steps": max_steps,
+        "camera": () if config.no_video else config.camera or env.cameras[:1],
+    }
+    return config.model_copy(update=settled)

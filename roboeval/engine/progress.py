@@ -1,0 +1,69 @@
+"""Telling the user how a run is going, on stderr."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from roboeval.store import layout
+from roboeval.store.episode import Episode
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """A bar on a terminal, and everywhere a line for each episode."""
+
+    def __init__(self, episodes: int, videos: int) -> None:
+        self._episodes = tqdm(total=episodes, desc="episodes", disable=None, leave=False)
+        self._videos = tqdm(
+            total=videos, desc="videos", disable=None if videos else True, leave=False
+        )
+        self._tracebacks: set[str] = set()
+
+    def episode_done(self, episode: Episode) -> None:
+        outcome = {True: "success", False: "failure", None: "done"}[episode.success]
+        line = (
+            f"{layout.episode_name(episode.index)}  seed {episode.seed}  "
+            f"{outcome if episode.status == 'ok' else episode.status}  "
+            f"reward {episode.reward:.6g}  {episode.num_steps} steps"
+        )
+        if episode.status == "ok":
+            log.info("%s", line)
+        else:
+            log.warning("%s: %s", line, episode.error)
+        if episode.traceback and episode.traceback not in self._tracebacks:
+            self._tracebacks.add(episode.traceback)
+            log.info("%s", episode.traceback.rstrip())
+        self._episodes.update()
+
+    def video_done(self, index: int) -> None:
+        log.info("%s  filmed", layout.episode_name(index))
+        self._videos.update()
+
+    def close(self) -> None:
+        self._videos.close()
+        self._episodes.close()
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Gathers roboeval's warnings for `run.json`. They are still shown."""
+    package, messages = logging.getLogger("roboeval"), []
+    otherwise_shown = package.hasHandlers()
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+            if not otherwise_shown and logging.lastResort:
+                logging.lastResort.handle(record)
+
+    collector = Collector(logging.WARNING)
+    package.addHandler(collector)
+    try:
+        yield messages
+    finally:
+        package.removeHandler(collector)

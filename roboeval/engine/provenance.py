@@ -1,0 +1,77 @@
+"""Recording what a run depended on."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import platform
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from roboeval.config.code import names_a_file
+from roboeval.engine.rig import Rig
+from roboeval.engine.threads import usable_cores
+from roboeval.sim import gl
+from roboeval.sim.simulation import simulation_of
+from roboeval.store.manifest import Provenance
+
+_PACKAGES = (
+    *("roboeval", "mujoco", "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
+    *("imageio-ffmpeg", "gymnasium", "gymnasium-robotics", "gym-aloha", "lerobot"),
+)
+
+
+def provenance_of(rig: Rig) -> Provenance:
+    config, model, simulation = rig.config, rig.policy.info, simulation_of(rig.env)
+    draws = config.filmed or any(each.cameras for each in config.policy.inputs.values())
+    code = {"env": config.env, "policy.factory": config.policy.factory}
+    return Provenance(
+        command=sys.argv,
+        git_commit=_git_commit(),
+        model_hash=simulation.model_hash() if simulation else None,
+        code_sha256={
+            key: _file_hash(ref) for key, ref in code.items() if ref and names_a_file(ref)
+        },
+        packages=_versions(),
+        platform=platform.platform(terse=True),
+        cpu=f"{_cpu_name()} x {usable_cores()}",
+        gl_renderer=gl.renderer_name() if simulation and draws else None,
+        backend=model.backend,
+        device=model.device,
+        backend_details=dict(model.details),
+        threads=rig.threads,
+    )
+
+
+def _file_hash(reference: str) -> str:
+    return hashlib.sha256(Path(reference.rpartition(":")[0]).read_bytes()).hexdigest()
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    if "cv2" in sys.modules:  # Several wheels share this module, so ask the one that won.
+        versions["cv2"] = sys.modules["cv2"].__version__
+    return versions
+
+
+def _git_commit() -> str | None:
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        described = subprocess.run(
+            [*command, "--exclude=*"], capture_output=True, text=True, timeout=10, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return described.stdout.strip()
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, None) or platform.processor() or platform.machine()

@@ -1,0 +1,67 @@
+"""From what the user asked for to a checkpoint and one config."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from roboeval.config.base import validated
+from roboeval.config.layers import ConfigSource, layer_from, merged, training_run_config
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import ConfigError
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.lookup import RUNS, find_checkpoint
+from roboeval.store.manifest import CheckpointRecord
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    source: object
+    """A Checkpoint, or a live module or policy."""
+    config: RolloutConfig
+
+    def record(self) -> CheckpointRecord:
+        source = self.source
+        if not isinstance(source, Checkpoint):
+            return CheckpointRecord(label=type(source).__name__)
+        return CheckpointRecord(
+            label=source.label, path=str(source.path), sha256=source.sha256(), step=source.step
+        )
+
+    @property
+    def results_folder(self) -> Path:
+        """Where this checkpoint's run folders go."""
+        source = self.source
+        if not isinstance(source, Checkpoint):
+            return RUNS / "live"
+        if source.is_demo:
+            return RUNS / "demo"
+        inside = source.training_run.is_relative_to(RUNS.absolute())
+        return source.training_run if inside else RUNS / source.training_run.name
+
+
+def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) -> Request:
+    """Options win over `config`, and that over the training run's `roboeval.yaml`."""
+    live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
+    named = {} if live or ckpt is None else {"ckpt": ckpt}
+    asked = merged(layer_from(config), layer_from(options | named, "Bad option"))
+    if live:
+        return Request(ckpt, validated(RolloutConfig, asked | {"ckpt": None}, "Bad options"))
+    if not asked.get("ckpt"):
+        raise ConfigError("Say which checkpoint to run: --ckpt NAME_OR_PATH.")
+
+    checkpoint = find_checkpoint(asked["ckpt"], asked.get("backend"))
+    if not checkpoint.is_demo and (shared := training_run_config(checkpoint.path)):
+        log.info("config      %s", shared)
+        backend_asked = asked.get("backend")
+        asked = merged(layer_from(shared), asked)
+        if asked.get("backend") != backend_asked:
+            checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
+    log.info("checkpoint  %s", checkpoint.path)
+    asked |= {"ckpt": str(checkpoint.path)}
+    return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))

@@ -1,0 +1,94 @@
+"""A policy and an environment, loaded once and ready for any episode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine import preflight, threads
+from roboeval.engine.driver import drive
+from roboeval.engine.episode import Calls, run_steps
+from roboeval.engine.filming import LiveFilm, check_filming
+from roboeval.engine.schedule import Schedule
+from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_globals
+from roboeval.engine.trace import Trace
+from roboeval.errors import ConfigError
+from roboeval.policy.actions import ActionDecoder
+from roboeval.policy.feeder import Feeder
+from roboeval.policy.fit import fit_inputs
+from roboeval.policy.loading import open_policy
+from roboeval.sim.env import Env, Replayable
+from roboeval.sim.loading import make_env
+from roboeval.sim.simulation import start_hash
+from roboeval.store import layout
+from roboeval.store.episode import Episode
+
+
+class Rig:
+    """Making one checks everything that can be checked. `config` is then fully resolved."""
+
+    def __init__(self, source: object, config: RolloutConfig) -> None:
+        count = config.threads or threads.default_threads()
+        config = config.model_copy(update={"threads": count})
+        with ExitStack() as stack:
+            stack.enter_context(keeping_globals())
+            self.threads = {"llvmpipe": stack.enter_context(threads.capped_renderer(count))}
+            self.policy = stack.enter_context(closing(open_policy(source, config)))
+            self.threads[self.policy.info.backend] = count
+            name = config.env or self.policy.spec.env
+            if name is None:
+                raise ConfigError(
+                    "The checkpoint doesn't say which environment it is for. Give --env: "
+                    "demo-transfer, a Gymnasium id or file.py:Class."
+                )
+            self.env = stack.enter_context(closing(make_env(name, config.env_kwargs)))
+            preflight.check_cameras(config.filmed, self.env.spec)
+            self.policy.spec = fit_inputs(self.policy.spec, self.policy.info, self.env.spec)
+            if any(each.resize for each in self.policy.spec.inputs.values()):
+                self.threads["opencv"] = stack.enter_context(threads.capped_opencv(count))
+            self.warm_up = preflight.warm_up(self.policy, self.env, config)
+            config = config.model_copy(update={"env": name})
+            self.config = preflight.resolved(config, self.policy, self.env.spec)
+            check_filming(self.env, self.config)
+            self._cleanup = stack.pop_all()
+
+    def run(
+        self, run_folder: Path, indices: Iterable[int], on_episode: Callable[[Episode], None]
+    ) -> None:
+        decoder = ActionDecoder(self.policy.spec, self.env.spec.action_dim)
+        episodes = (self._episode(run_folder, index, on_episode) for index in indices)
+        drive(self.policy, decoder, episodes)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _episode(
+        self, run_folder: Path, index: int, on_episode: Callable[[Episode], None]
+    ) -> Calls:
+        env, config = self.env, self.config
+        folder = layout.fresh_episode_folder(run_folder, index)
+        trace, failure = Trace(index, config), None
+        with closing(LiveFilm(env, folder, config)) as film:
+            try:
+                self._start(env, trace, film)
+                schedule = Schedule(config.action_steps or 1)
+                yield from run_steps(env, Feeder(config.policy), schedule, trace, config)
+            except Exception as error:  # It becomes the episode's status, and the run goes on.
+                failure = error
+            film.finish()
+            on_episode(trace.save(folder, env.spec.action_dim, failure))
+            film.raise_any_failure()
+
+    def _start(self, env: Env, trace: Trace, film: LiveFilm) -> None:
+        seed_globals(trace.seed)
+        self.policy.reset(derived_seed(trace.seed, Stream.POLICY))
+        solved = getattr(env.reset(trace.seed), "success", None)
+        trace.success_at_reset = None if solved is None else bool(solved)
+        trace.start_hash = start_hash(env)
+        if isinstance(env, Replayable):
+            trace.after_step = lambda: trace.snapshots.append(env.snapshot())
+            trace.after_step()
+        else:
+            trace.after_step = film.after_step

@@ -1,0 +1,95 @@
+"""What an episode leaves behind as it runs, and the verdict on it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import DivergedError, InvalidActionError, RoboevalError, users_traceback
+from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.video import stack_snapshots
+from roboeval.store.episode import Episode, Status, write_episode
+from roboeval.store.timing import PHASES
+
+_STATUSES: dict[type[BaseException], Status] = {
+    InvalidActionError: "invalid_action",
+    DivergedError: "diverged",
+}
+
+
+class Trace:
+    def __init__(self, index: int, config: RolloutConfig) -> None:
+        self.index, self.seed = index, config.seed + index
+        self._rule = config.success_rule
+        self.start_hash: str | None = None
+        self.success_at_reset: bool | None = None
+        self.snapshots: list[Snapshot] = []
+        self.after_step: Callable[[], None] = lambda: None
+        """Records or films the new state, outside every timer."""
+        self._actions: list[np.ndarray] = []
+        self._rewards: list[float] = []
+        self._successes: list[bool | None] = []
+        self._forward: list[bool] = []
+        self._times: list[float] = []
+
+    def __len__(self) -> int:
+        return len(self._rewards)
+
+    def add(
+        self, action: np.ndarray, result: StepResult, forward: bool, times: tuple[float, ...]
+    ) -> None:
+        reward = float(result.reward)
+        if not math.isfinite(reward):
+            raise DivergedError(f"The reward of step {len(self)} is {reward}.")
+        self._successes.append(None if result.success is None else bool(result.success))
+        self._actions.append(action)
+        self._rewards.append(reward)
+        self._forward.append(forward)
+        self._times += times
+        self.after_step()
+
+    def save(self, folder: Path, action_dim: int, failure: BaseException | None) -> Episode:
+        trajectory = {
+            "action": np.array(self._actions).reshape(len(self), action_dim),
+            "reward": np.array(self._rewards, float),
+            "forward": np.array(self._forward, bool),
+        }
+        episode = self._verdict(trajectory, failure)
+        times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
+        write_episode(folder, episode, stack_snapshots(self.snapshots) | trajectory, times_ms)
+        return episode
+
+    def _verdict(self, trajectory: dict[str, np.ndarray], failure: BaseException | None) -> Episode:
+        status = "ok" if failure is None else _STATUSES.get(type(failure), "error")
+        has_signal = any(each is not None for each in (self.success_at_reset, *self._successes))
+        reached = True in self._successes
+        at_end = status == "ok" and self._successes[-1:] == [True]
+        success = at_end if self._rule == "final" else status == "ok" and reached
+        course = trajectory["action"].tobytes() + trajectory["reward"].tobytes()
+        identity = hashlib.sha256(f"{self.start_hash}".encode() + course).hexdigest()[:16]
+        return Episode(
+            index=self.index,
+            seed=self.seed,
+            status=status,
+            num_steps=len(self),
+            success=success if has_signal else None,
+            success_step=self._successes.index(True) if reached else None,
+            success_at_end=at_end if has_signal else None,
+            start_hash=self.start_hash,
+            success_at_reset=self.success_at_reset,
+            reward=sum(self._rewards),
+            max_reward=max(self._rewards, default=None),
+            trajectory_hash=identity if self.start_hash else None,
+            error=None if failure is None else _describe(failure),
+            traceback=users_traceback(failure) if failure and status == "error" else None,
+        )
+
+
+def _describe(failure: BaseException) -> str:
+    kind = "" if isinstance(failure, RoboevalError) else f"{type(failure).__name__}: "
+    return f"{kind}{failure}"[:1000]

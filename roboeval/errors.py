@@ -1,0 +1,75 @@
+"""The errors roboeval raises. Each message names the cause and the fix."""
+
+from __future__ import annotations
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+_NOT_THE_USERS = ("roboeval.", "contextlib", "importlib", "functools", "torch.nn.modules.module")
+
+
+class RoboevalError(Exception):
+    """Base class of every error that roboeval raises on purpose."""
+
+
+class ConfigError(RoboevalError):
+    """An option, a config file or a policy spec is wrong."""
+
+
+class CheckpointError(RoboevalError):
+    """A checkpoint can't be found, loaded or trusted."""
+
+
+class EnvError(RoboevalError):
+    """An environment can't be made, or breaks its own spec."""
+
+
+class RenderError(RoboevalError):
+    """A frame can't be drawn or encoded."""
+
+
+class RunFolderError(RoboevalError):
+    """A run folder or an archive can't be read or written."""
+
+
+class RunFailedError(RoboevalError):
+    """Work had begun when it failed. What was finished is on disk."""
+
+
+class UserCodeError(RoboevalError):
+    """The user's own model or environment raised the exception in `__cause__`."""
+
+
+class InvalidActionError(RoboevalError):
+    """The policy chose an action that isn't finite."""
+
+
+class DivergedError(RoboevalError):
+    """The simulation became unstable."""
+
+
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(choices), n=1)), None)
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest right one, then all of them."""
+    names = list(choices)
+    guess = f"Did you mean '{near}'? " if (near := nearest(name, names)) else ""
+    shown = names if len(names) <= 40 else [*names[:20], "...", *names[-20:]]
+    return f"{guess}Available: {', '.join(shown) or 'none'}."
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that isn't roboeval's, or all of it if none is."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))

@@ -1,0 +1,88 @@
+"""A checkpoint on disk: its format, training step, training run and hash."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from roboeval.errors import CheckpointError
+
+TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".pt2", ".ckpt", ".bin", ".ts", ".jit")
+SUFFIXES = (".onnx", *TORCH_SUFFIXES)
+DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+
+_STEP_PATTERNS = (
+    r"(?:^|[^a-z])steps?[_=-]?(\d+)(?![a-z0-9])",
+    r"(?:^|[^a-z0-9])(\d+)[_-]?steps?(?![a-z0-9])",
+    r"^(?:(?:model|checkpoint|ckpt|policy|snapshot|iter)[_-]?)?(\d+)$",
+)
+_STEP_FOLDER = re.compile(r"(?:(?:global_step|step|checkpoint|ckpt)[_=-]?)?(\d+)")
+_HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "pretrained_model")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    """Absolute."""
+
+    @property
+    def backend(self) -> Literal["torch", "onnx"]:
+        return "onnx" if self.path.suffix == ".onnx" else "torch"
+
+    @property
+    def is_demo(self) -> bool:
+        return self.path.parent == DEMO_FOLDER
+
+    @property
+    def step(self) -> int | None:
+        """From the file's name, else from a folder that is named for nothing but a step."""
+        step = step_in(self.path.stem)
+        folder = self.path.parent
+        folder = folder.parent if folder.name == "pretrained_model" else folder
+        if step is None and folder.parent.name != "runs":
+            match = _STEP_FOLDER.fullmatch(folder.name)
+            return int(match[1]) if match else None
+        return step
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.step is None else f"step{self.step}"
+
+    @property
+    def label(self) -> str:
+        return f"demo:{self.name}" if self.is_demo else self.name
+
+    @property
+    def training_run(self) -> Path:
+        """The nearest folder above that isn't just a holder of checkpoints."""
+        for folder in self.path.parents:
+            holder = folder.name in _HOLDERS or _STEP_FOLDER.fullmatch(folder.name)
+            if not holder or folder.parent.name == "runs":
+                return folder
+        return self.path.parent
+
+    def sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def check_downloaded(self) -> None:
+        try:
+            with self.path.open("rb") as file:
+                head = file.read(64)
+        except OSError as error:
+            raise CheckpointError(f"Can't read {self.path}: {error.strerror}.") from None
+        if not head:
+            raise CheckpointError(f"{self.path} is empty. Save or copy it again.")
+        if head.startswith(b"version https://git-lfs"):
+            raise CheckpointError(
+                f"{self.path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+            )
+
+
+def step_in(name: str) -> int | None:
+    """83124 for `step83124`, `083124` or `vla_model_step_83124`; None for `epoch_3` or `150k`."""
+    matches = (re.search(pattern, name.lower()) for pattern in _STEP_PATTERNS)
+    return next((int(match[1]) for match in matches if match), None)

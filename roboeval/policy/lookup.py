@@ -1,0 +1,111 @@
+"""From the value of `--ckpt` to one checkpoint."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from roboeval.errors import CheckpointError, suggest
+from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_in
+
+RUNS = Path("runs")
+log = logging.getLogger(__name__)
+
+_NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|rng_state|stats|processor|training_args")
+_JUST_A_STEP = re.compile(r"(step[_-]?)?\d+", re.IGNORECASE)
+
+
+def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
+    if name.startswith("demo:"):
+        demos = checkpoints_under(DEMO_FOLDER)
+        return _choose(_named(name.removeprefix("demo:"), demos, "the demo"), name, backend)
+    path = Path(os.path.abspath(Path(name).expanduser()))
+    if os.path.isfile(path):
+        return _choose([Checkpoint(path)], name, backend)
+    if os.path.isdir(path) and (inside := checkpoints_under(path)):
+        return _choose(inside, name, backend)
+    if os.path.dirname(name):
+        return _choose(_in_training_run(name, path), name, backend)
+    if known := checkpoints_under(RUNS):
+        return _choose(_named(name, known, f"{RUNS}/"), name, backend)
+    if path.suffix:
+        raise CheckpointError(f"There is no checkpoint at {path}.")
+    where = f"the demo, and {RUNS}/ holds no checkpoint"
+    demo = _choose(_named(name, checkpoints_under(DEMO_FOLDER), where), name, backend)
+    log.warning("%s/ holds no checkpoint, so this is the bundled %s.", RUNS, demo.label)
+    return demo
+
+
+def checkpoints_under(root: Path) -> list[Checkpoint]:
+    """Every weights file beneath `root`, outside rollout folders, in order of step."""
+    found, visited = [], set()
+    # Training runs are often links to a bigger disk.
+    for folder, subfolders, files in os.walk(os.path.abspath(root), followlinks=True):
+        real = os.path.realpath(folder)
+        if real in visited or ("run.json" in files and "ep00" in subfolders):
+            subfolders.clear()
+            continue
+        visited.add(real)
+        # Real folders first: `checkpoints/last` is commonly a link to a numbered one.
+        subfolders.sort(key=lambda name: (Path(folder, name).is_symlink(), name))
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "rollout-"))]
+        found += [Checkpoint(Path(folder, name)) for name in files if _holds_weights(name)]
+    return sorted(found, key=lambda found: (found.step is None, found.step or 0, found.path))
+
+
+def _holds_weights(name: str) -> bool:
+    return name.endswith(SUFFIXES) and not name.startswith(".") and not _NOT_WEIGHTS.search(name)
+
+
+def _in_training_run(name: str, path: Path) -> list[Checkpoint]:
+    """`runs/x/step100`, or `x/step100`, is the name `step100` within one training run."""
+    if not path.suffix:
+        for folder in (path.parent, RUNS / os.path.dirname(name)):
+            if os.path.isdir(folder):
+                return _named(path.name, checkpoints_under(folder), str(folder))
+    raise CheckpointError(f"There is no checkpoint at {path}.")
+
+
+def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
+    matches = [found for found in known if name in (found.path.name, found.path.stem)]
+    step = step_in(Path(name).stem if name.endswith(SUFFIXES) else name)
+    if step is not None and (_JUST_A_STEP.fullmatch(name) or not matches):
+        matches = [found for found in known if found.step == step]
+    if not matches:
+        names = list(dict.fromkeys(found.name for found in known))
+        raise CheckpointError(f"No checkpoint '{name}' in {where}. {suggest(name, names)}")
+    return matches
+
+
+def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkpoint:
+    """The one match, or the better format of one checkpoint that is there in two."""
+    if len({found.training_run for found in matches}) == 1:
+        usable = [found for found in matches if backend in (None, found.backend)]
+        if not usable:
+            raise CheckpointError(
+                f"--backend {backend} can't run {matches[0].path}. Drop the flag, or name a "
+                f"{backend} file."
+            )
+        if len(usable) == 1:
+            return usable[0]
+        formats = {found.backend: found for found in usable}
+        if len(usable) == len(formats) and len({found.name for found in usable}) == 1:
+            return _faster_if_same(formats["torch"], formats["onnx"])
+    listing = "".join(f"\n  {found.path}" for found in matches[:20])
+    raise CheckpointError(f"'{name}' matches {len(matches)} files. Give one's path:{listing}")
+
+
+def _faster_if_same(weights: Checkpoint, export: Checkpoint) -> Checkpoint:
+    from roboeval.policy.onnx_backend import source_hash
+
+    if source_hash(export) == weights.sha256():
+        return export
+    log.warning(
+        "%s doesn't say that it was exported from %s, so the torch weights run. "
+        "--backend onnx runs the ONNX file.",
+        export.path.name,
+        weights.path.name,
+    )
+    return weights

@@ -1,0 +1,120 @@
+"""Running ONNX files with ONNX Runtime. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import onnxruntime as ort
+
+from roboeval.config.policy_spec import SPEC_KEY
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError, ConfigError, first_line
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.onnx_graph import random_outputs
+from roboeval.policy.protocol import Arrays, Backend, ModelInfo, Port
+from roboeval.policy.specs import resolve_spec
+
+SOURCE_HASH_KEY = "roboeval_source_sha256"
+log = logging.getLogger(__name__)
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+class OnnxBackend(Backend):
+    def __init__(self, checkpoint: Checkpoint, config: RolloutConfig) -> None:
+        if config.device == "mps":
+            raise ConfigError(
+                "ONNX Runtime has no mps device. Use --device cpu or --backend torch."
+            )
+        self._checkpoint, self._threads = checkpoint, config.threads or 1
+        gpu = config.device.startswith("cuda") or (config.device == "auto" and _has_cuda_driver())
+        self._gpu = int(config.device.partition(":")[2] or 0) if gpu else None
+        self._session = _open(checkpoint, self._threads, self._gpu)
+        provider = self._session.get_providers()[0]
+        if gpu and provider != _CUDA:
+            _report_no_cuda(config.device)
+            self._gpu = None
+        self._random_outputs = random_outputs(checkpoint.path)
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self.spec = resolve_spec(metadata.get(SPEC_KEY), config, str(checkpoint.path))
+        self.info = ModelInfo(
+            backend="onnx",
+            device="cpu" if self._gpu is None else f"cuda:{self._gpu}",
+            inputs=_ports(self._session.get_inputs()),
+            outputs=_ports(self._session.get_outputs()),
+            details={"execution_provider": provider},
+        )
+
+    def predict(self, inputs: Arrays) -> Arrays:
+        names = self.spec.outputs or list(self.info.outputs)
+        return dict(zip(names, self._session.run(names, inputs), strict=True))
+
+    def holds_state(self) -> bool:
+        return not self._random_outputs.isdisjoint(self.spec.outputs or self.info.outputs)
+
+    def reset(self, seed: int) -> None:
+        if self.holds_state():
+            # A random node takes its seed when the session is made, and never again.
+            ort.set_seed(seed)
+            self._session = _open(self._checkpoint, self._threads, self._gpu)
+
+
+def source_hash(checkpoint: Checkpoint) -> str | None:
+    """The SHA-256 of the weights that this file was exported from, if it says."""
+    checkpoint.check_downloaded()
+    metadata = _open(checkpoint, 1, None, optimise=False).get_modelmeta().custom_metadata_map
+    return metadata.get(SOURCE_HASH_KEY)  # type: ignore[no-any-return]
+
+
+def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool = True) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 4  # Its errors are raised as well as logged.
+    # Idle threads would spin through the physics and rendering between calls.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    providers: list[Any] = [_CPU]
+    if gpu is not None and _CUDA in ort.get_available_providers() and _has_cuda_driver():
+        ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
+        providers.insert(0, (_CUDA, {"device_id": gpu}))
+    try:
+        session = ort.InferenceSession(str(checkpoint.path), options, providers)
+    except Exception as error:  # Its exception types share no base class.
+        raise CheckpointError(
+            f"ONNX Runtime can't load {checkpoint.path}. Is it truncated, or missing its "
+            f"external data? {first_line(error)}"
+        ) from None
+    session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
+    return session
+
+
+def _has_cuda_driver() -> bool:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return bool(driver.cuInit(0) == 0)
+
+
+def _report_no_cuda(device: str) -> None:
+    if device != "auto":
+        raise ConfigError(
+            f"--device {device}: ONNX Runtime can't use CUDA here. It needs an NVIDIA GPU, its "
+            "driver and the onnxruntime-gpu wheel. Use --device cpu to run without."
+        )
+    log.warning("There is a GPU, but ONNX Runtime can't use it, so the policy runs on the CPU.")
+
+
+def _ports(arguments: Sequence[Any]) -> dict[str, Port]:
+    ports = {}
+    for argument in arguments:
+        kind = argument.type.removeprefix("tensor(").removesuffix(")")
+        shape = tuple(axis if isinstance(axis, int) else None for axis in argument.shape)
+        ports[argument.name] = Port(shape or None, _DTYPES.get(kind, kind))
+    return ports

@@ -1,0 +1,86 @@
+"""What the harness asks of a policy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from roboeval.config.policy_spec import PolicySpec
+
+Arrays = Mapping[str, np.ndarray]
+ONLY_OUTPUT = "actions"
+"""The name given to the output of a model that returns one bare array."""
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Maps inputs to a whole chunk of actions. When it is called is up to the harness."""
+
+    @property
+    def spec(self) -> PolicySpec: ...
+
+    def predict(self, inputs: Arrays) -> np.ndarray | Arrays:
+        """[batch, horizon, action] or [batch, action], alone or among other named outputs.
+
+        `inputs` has an array for each input of the spec, with the batch axis first.
+        """
+
+    def reset(self, seed: int) -> None:
+        """Forget the last episode, and seed any randomness."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model, as far as its file describes it."""
+
+    shape: tuple[int | None, ...] | None = None
+    """With None for an axis of any length."""
+    dtype: str | None = None
+    required: bool = True
+
+    def __str__(self) -> str:
+        axes = ["?" if axis is None else str(axis) for axis in self.shape or ()]
+        shape = "" if self.shape is None else f"[{', '.join(axes)}]"
+        return f"{self.dtype or ''}{shape}" or "any shape"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What was loaded, and where it really runs."""
+
+    backend: str
+    device: str
+    inputs: Mapping[str, Port] | None = None
+    """None if the model takes any names."""
+    outputs: Mapping[str, Port] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Recorded in `run.json`: the execution provider, the set of weights and the like."""
+
+
+class Backend(ABC):
+    """A loaded model. The harness completes `spec` as it learns of the environment."""
+
+    spec: PolicySpec
+    info: ModelInfo
+
+    def to_device(self, inputs: Arrays) -> Any:
+        """The last part of preprocessing. The result goes to `predict`."""
+        return inputs
+
+    @abstractmethod
+    def predict(self, inputs: Any) -> Arrays:
+        """The outputs, on the host. The device is idle when this returns."""
+
+    @abstractmethod
+    def reset(self, seed: int) -> None: ...
+
+    def holds_state(self) -> bool:
+        """Whether the calls since `reset` are known to have used hidden state or randomness."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release the model, and put back whatever was borrowed from the caller."""

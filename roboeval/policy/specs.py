@@ -1,0 +1,63 @@
+"""The spec inside a checkpoint, with the user's changes laid over it."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from roboeval.config.base import validated
+from roboeval.config.layers import merged
+from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError
+
+log = logging.getLogger(__name__)
+
+# Not the whole package: `roboeval:rollout`, given the right arguments, would run anything.
+_TRUSTED_FACTORIES = ("roboeval.demo.network:DemoNetwork",)
+OPT_IN = "If you trust where it came from, pass --trust-checkpoint."
+
+
+def resolve_spec(embedded: Any, config: RolloutConfig, origin: str) -> PolicySpec:
+    """`embedded` is JSON text, a mapping or None, straight from an untrusted file."""
+    try:
+        data = json.loads(embedded) if embedded and isinstance(embedded, str | bytes) else embedded
+    except ValueError as error:
+        raise CheckpointError(f"The spec inside {origin} isn't valid JSON: {error}.") from None
+    own = validated(PolicySpec, data or {}, f"The spec inside {origin}")
+    if not config.trust_checkpoint:
+        _refuse_code(own, config, origin)
+    return overridden(own, config)
+
+
+def overridden(own: PolicySpec, config: RolloutConfig) -> PolicySpec:
+    layers = (spec.model_dump(exclude_unset=True) for spec in (own, config.policy))
+    spec = validated(PolicySpec, merged(*layers), "policy")
+    before, after = _trained_with(own), _trained_with(spec)
+    for key, value in before.items():
+        if value is not None and after[key] != value:
+            log.warning("The config overrides the checkpoint's own %s.", key)
+    return spec
+
+
+def _trained_with(spec: PolicySpec) -> Mapping[str, Any]:
+    inputs = {f"normalisation of '{name}'": item.normalize for name, item in spec.inputs.items()}
+    return {
+        "control rate": spec.control_hz,
+        "normalisation of actions": spec.action.normalize,
+        **inputs,
+    }
+
+
+def _refuse_code(own: PolicySpec, config: RolloutConfig, origin: str) -> None:
+    named = []
+    if own.factory and own.factory not in _TRUSTED_FACTORIES and not config.policy.factory:
+        named.append(own.factory)
+    if own.env and ":" in own.env and not (config.env or config.policy.env):
+        named.append(own.env)
+    if named:
+        raise CheckpointError(
+            f"The spec inside {origin} names code to import: {', '.join(named)}. {OPT_IN}"
+        )

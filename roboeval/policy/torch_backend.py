@@ -1,0 +1,181 @@
+"""Running torch modules, loaded from a file or borrowed from the caller."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from roboeval.config.code import load_object, users_code
+from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError, ConfigError
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo, Port
+from roboeval.policy.specs import overridden, resolve_spec
+from roboeval.policy.torch_files import ExportedModule, read_torch_file
+from roboeval.policy.torch_state import ModuleState
+from roboeval.policy.torch_weights import load_weights
+
+
+class TorchBackend(Backend):
+    """`close` leaves the module, torch's thread count and its generators as they were."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        spec: PolicySpec,
+        device: torch.device,
+        threads: int | None,
+        **details: Any,
+    ) -> None:
+        self.spec, self.device = spec, device
+        self.info = ModelInfo("torch", str(device), _input_ports(module, spec), details=details)
+        self._undo = ExitStack()
+        self._undo.enter_context(_keeping_generators())
+        self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads or 1)
+        # TorchScript keeps its attributes in C++, where only a copy can preserve them.
+        self._script = copy.deepcopy(module) if isinstance(module, torch.jit.ScriptModule) else None
+        self.module = self._script or module
+        self._undo.callback(ModuleState(self.module).restore)
+        self.module.eval()
+        self._state = ModuleState(self.module)
+        self._generators = self._generator_states()
+
+    def to_device(self, inputs: Arrays) -> dict[str, torch.Tensor]:
+        tensors = {name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()}
+        self._synchronise()
+        return tensors
+
+    def predict(self, inputs: Mapping[str, torch.Tensor]) -> Arrays:
+        with torch.no_grad():
+            outputs = self.forward(inputs)
+        self._synchronise()
+        return {name: _to_numpy(outputs[name]) for name in self.spec.outputs or outputs}
+
+    def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if self.spec.call == "dict":
+            return named_outputs(self.module(dict(inputs)))
+        if self.spec.call == "positional":
+            return named_outputs(self.module(*inputs.values()))
+        return named_outputs(self.module(**inputs))
+
+    def reset(self, seed: int) -> None:
+        if self._script is None:
+            self._state.restore()
+        else:
+            self.module = copy.deepcopy(self._script)
+            self._state = ModuleState(self.module)
+        torch.manual_seed(seed)
+        self._generators = self._generator_states()
+
+    def holds_state(self) -> bool:
+        drew = not all(map(torch.equal, self._generators, self._generator_states()))
+        return drew or self._state.buffers_changed()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _generator_states(self) -> list[torch.Tensor]:
+        if self.device.type == "cpu":
+            return [torch.get_rng_state()]
+        accelerator = torch.get_device_module(self.device.type)
+        return [torch.get_rng_state(), accelerator.get_rng_state(self.device)]
+
+    def _synchronise(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def load_torch(checkpoint: Checkpoint, config: RolloutConfig) -> TorchBackend:
+    device, origin = choose_device(config.device), str(checkpoint.path)
+    file = read_torch_file(checkpoint.path, config.trust_checkpoint)
+    spec = resolve_spec(file.spec, config, origin)
+    details = {"format": file.format}
+    module = file.content
+    if not isinstance(module, torch.nn.Module):
+        module = _build(spec, origin)
+        details["weights"] = load_weights(module, file.content, spec.weights, origin)
+    return TorchBackend(module.to(device), spec, device, config.threads, **details)
+
+
+def borrow_module(module: torch.nn.Module, config: RolloutConfig) -> TorchBackend:
+    """A live module runs where it is: moving it would break the caller's optimiser."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    if config.device not in ("auto", device.type, str(device)):
+        raise ConfigError(f"The module is on {device}, not {config.device}. Move it there first.")
+    own = getattr(module, "spec", None)
+    spec = overridden(own if isinstance(own, PolicySpec) else PolicySpec(), config)
+    return TorchBackend(module, spec, device, config.threads, format="module")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
+    if (device.index or 0) >= found[device.type]:
+        raise ConfigError(
+            f"--device {name}: torch {torch.__version__} sees {found[device.type]} {device.type} "
+            "devices. Use --device cpu, or install a build of torch for this machine's GPU."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:
+    """Tensors by key, field or position. Nested ones join with dots: `1.0`."""
+    if isinstance(result, torch.Tensor):
+        return {name or ONLY_OUTPUT: result}
+    result = result._asdict() if hasattr(result, "_asdict") else result
+    parts = enumerate(result) if isinstance(result, list | tuple) else ()
+    outputs = {}
+    for key, part in result.items() if isinstance(result, Mapping) else parts:
+        outputs |= named_outputs(part, f"{name}.{key}" if name else str(key))
+    return outputs
+
+
+def _keeping_generators() -> Any:
+    started = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    return torch.random.fork_rng(devices=list(started), device_type="cuda")
+
+
+def _build(spec: PolicySpec, origin: str) -> torch.nn.Module:
+    if spec.factory is None:
+        raise CheckpointError(
+            f"{origin} holds weights but not the model. Name the code that builds it, in a "
+            "roboeval.yaml in the training run's folder:\n"
+            "  policy:\n    factory: model.py:MyPolicy"
+        )
+    with users_code(f"Building the model {spec.factory}"), _keeping_generators():
+        torch.manual_seed(0)  # What the constructor draws and doesn't save must not vary.
+        module = load_object(spec.factory)(**spec.factory_kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise CheckpointError(f"{spec.factory} gave a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] | None:
+    if spec.call != "keywords":
+        return None
+    if isinstance(module, torch.jit.ScriptModule):
+        arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        return {each.name: Port(required=not each.has_default_value()) for each in arguments}
+    exported = isinstance(module, ExportedModule)
+    signature = module.signature if exported else inspect.signature(module.forward)
+    parameters = signature.parameters.values()  # type: ignore[union-attr]
+    if any(each.kind == each.VAR_KEYWORD for each in parameters):
+        return None
+    return {each.name: Port(required=each.default is each.empty) for each in parameters}
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.numpy(force=True)

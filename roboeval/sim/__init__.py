@@ -1,0 +1,1 @@
+"""Environments, their cameras, and videos drawn from recorded states."""

@@ -1,0 +1,101 @@
+"""Drawing a MuJoCo model's cameras."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Literal
+
+import mujoco
+import numpy as np
+
+from roboeval.errors import EnvError, suggest
+from roboeval.sim import gl
+
+Quality = Literal["fast", "native", "high"]
+
+_MAX_SCENE_GEOMS = 10_000
+
+
+def camera_names(model: mujoco.MjModel) -> tuple[str, ...]:
+    return tuple(name for index in range(model.ncam) if (name := model.camera(index).name))
+
+
+class Canvas:
+    """A framebuffer of one size and quality, in a GL context of its own.
+
+    Nothing is shared between canvases, so filming can't change the frames that a policy sees.
+    """
+
+    def __init__(self, model: mujoco.MjModel, size: tuple[int, int], quality: Quality) -> None:
+        self._viewport = mujoco.MjrRect(0, 0, *size)
+        self._gl = gl.open_context(*size)
+        self._context = mujoco.MjrContext(
+            _with_render_settings(model, size, quality), mujoco.mjtFontScale.mjFONTSCALE_50
+        )
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._scene = mujoco.MjvScene(model, maxgeom=_MAX_SCENE_GEOMS)
+        if quality == "fast":
+            self._scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
+            self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        self._options = mujoco.MjvOption()
+
+    def draw(self, model: mujoco.MjModel, data: mujoco.MjData, camera: Any) -> np.ndarray:
+        self._gl.make_current()
+        mujoco.mjv_updateScene(
+            model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
+        )
+        mujoco.mjr_render(self._viewport, self._scene, self._context)
+        pixels = np.empty((self._viewport.height, self._viewport.width, 3), np.uint8)
+        mujoco.mjr_readPixels(pixels, None, self._viewport, self._context)
+        return pixels[::-1].copy()  # OpenGL's first row is the bottom one.
+
+    def close(self) -> None:
+        # Freeing deletes buffers by number in whichever context is current, so it must be ours.
+        self._gl.make_current()
+        self._context.free()
+        self._gl.free()
+
+
+def _with_render_settings(
+    model: mujoco.MjModel, size: tuple[int, int], quality: Quality
+) -> mujoco.MjModel:
+    model = copy.copy(model)
+    model.vis.global_.offwidth, model.vis.global_.offheight = size
+    settings = model.vis.quality
+    if quality == "fast":
+        settings.shadowsize = settings.offsamples = 0
+        settings.numslices = min(settings.numslices, 12)
+        settings.numstacks = min(settings.numstacks, 6)
+        settings.numquads = 1
+    elif quality == "high":
+        settings.shadowsize = max(settings.shadowsize, 4096)
+        settings.offsamples = max(settings.offsamples, 4)
+        settings.numslices = max(settings.numslices, 28)
+        settings.numstacks = max(settings.numstacks, 16)
+    return model
+
+
+class Cameras:
+    """Draws any named camera at any size. OpenGL is first touched by the first frame."""
+
+    def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        self._model, self._data = model, data
+        self.names = camera_names(model)
+        self.quality: Quality = "native"
+        """Only an environment that is kept for filming may have another."""
+        self._canvases: dict[tuple[tuple[int, int], Quality], Canvas] = {}
+
+    def render(self, name: str, size: tuple[int, int]) -> np.ndarray:
+        if name not in self.names:
+            raise EnvError(f"Unknown camera '{name}'. {suggest(name, self.names)}")
+        key = size, self.quality
+        if key not in self._canvases:
+            self._canvases[key] = Canvas(self._model, *key)
+        camera = mujoco.MjvCamera()
+        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        camera.fixedcamid = self._model.camera(name).id
+        return self._canvases[key].draw(self._model, self._data, camera)
+
+    def close(self) -> None:
+        while self._canvases:
+            self._canvases.popitem()[1].close()

@@ -1,0 +1,1 @@
+"""The built-in task: one arm hands a cube to another."""

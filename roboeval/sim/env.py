@@ -1,0 +1,58 @@
+"""The interface between the episode loop and a simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from roboeval.config.env_spec import EnvSpec
+
+Snapshot = Mapping[str, np.ndarray]
+
+
+class StepResult(NamedTuple):
+    """What one control step led to."""
+
+    reward: float = 0.0
+    success: bool | None = None
+    """Whether the goal is met right now. None if the environment can't tell."""
+    terminated: bool = False
+    truncated: bool = False
+
+
+@runtime_checkable
+class Env(Protocol):
+    """A simulator that draws a camera only when asked.
+
+    With the optional `snapshot()` and `restore(snapshot)`, videos are drawn after the episode, from
+    any camera. A snapshot is a dict of arrays that are never written to again. A key may first
+    appear in the middle of an episode, and then stays.
+    """
+
+    @property
+    def spec(self) -> EnvSpec: ...
+
+    def reset(self, seed: int) -> StepResult:
+        """Start an episode that depends on nothing but `seed`. Only `success` is read."""
+
+    def step(self, action: np.ndarray) -> StepResult:
+        """Advance one control period."""
+
+    def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """The current value of these state keys."""
+
+    def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        """An upright RGB frame, uint8 [height, width, 3]. `size` is (width, height)."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """An environment whose past states can be drawn again."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def restore(self, snapshot: Snapshot) -> None: ...

@@ -1,0 +1,1 @@
+"""Run folders: their layout, their files, and reading them back."""

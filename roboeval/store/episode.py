@@ -1,0 +1,87 @@
+"""`episode.json`, and the other files of one episode's folder."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic_core import to_json
+
+from roboeval.errors import RunFolderError, first_line
+from roboeval.store import layout
+from roboeval.store.files import Record, atomic, read_json, write_record
+from roboeval.store.summary import Artifacts, EpisodeSummary, RolloutSummary
+from roboeval.store.timing import PHASES
+
+Status = Literal["ok", "invalid_action", "diverged", "timeout", "error"]
+STEP_KEYS = ("action", "reward", "forward")
+"""The keys of `trajectory.npz` that have a row for each step. The rest are recorded states."""
+
+
+class Episode(Record):
+    """How one episode ended."""
+
+    index: int
+    seed: int | None
+    status: Status
+    num_steps: int | None
+    success: bool | None
+    """By the run's rule. Null where the environment gives no signal."""
+    success_step: int | None = None
+    """The first step after which the goal was met, counted from 0."""
+    success_at_end: bool | None = None
+    start_hash: str | None = None
+    success_at_reset: bool | None = None
+    reward: float = 0.0
+    max_reward: float | None = None
+    trajectory_hash: str | None = None
+    """Of the start, the actions and the rewards: equal only for identical episodes."""
+    error: str | None = None
+    traceback: str | None = None
+
+
+def write_episode(
+    folder: Path, episode: Episode, trajectory: Mapping[str, np.ndarray], times_ms: np.ndarray
+) -> None:
+    """`episode.json` comes last, so an episode that has one is whole."""
+    with atomic(folder / layout.TRAJECTORY) as file:
+        np.savez(file, allow_pickle=False, **trajectory)
+    with atomic(folder / layout.TIMING) as file:
+        columns = dict(zip(PHASES, times_ms.T.tolist(), strict=True))
+        file.write(to_json({"unit": "ms", "forward": trajectory["forward"].tolist(), **columns}))
+    summary = EpisodeSummary.of(trajectory["reward"], times_ms, trajectory["forward"])
+    write_episode_summary(folder, summary, camera=None)
+    write_record(folder / layout.EPISODE, episode)
+
+
+def write_episode_summary(
+    folder: Path, summary: EpisodeSummary, camera: str | None
+) -> EpisodeSummary:
+    """Write it with the paths of the files that are there now."""
+    artifacts = Artifacts.found_in(folder, camera)
+    linked = summary.linked_to(artifacts)
+    write_record(folder / layout.SUMMARY, RolloutSummary.of([linked], artifacts))
+    return linked
+
+
+def read_trajectory(folder: Traversable) -> dict[str, np.ndarray]:
+    path = folder / layout.TRAJECTORY
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise RunFolderError(f"Can't read {path}: {first_line(error)}") from None
+
+
+def read_step_times(folder: Traversable) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's `loop_total` in milliseconds, and whether it called the model."""
+    path = folder / layout.TIMING
+    timing = read_json(path)
+    try:
+        return np.array(timing["loop_total"], float), np.array(timing["forward"], bool)
+    except (KeyError, TypeError, ValueError):
+        raise RunFolderError(f"{path} doesn't hold the times of each step.") from None

@@ -1,0 +1,81 @@
+"""`run.json`: what was run, on what, and how it went."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from importlib.resources.abc import Traversable
+from typing import Any, Literal
+
+from roboeval.errors import RunFolderError
+from roboeval.store import layout
+from roboeval.store.files import Record, parse_record, read_json
+from roboeval.store.score import Score
+
+FORMAT_VERSION = 1
+
+
+class CheckpointRecord(Record):
+    label: str
+    """`step83124`, or `demo:step83124` for a bundled checkpoint."""
+    path: str | None = None
+    """Null, like the hash, for a live object."""
+    sha256: str | None = None
+    step: int | None = None
+
+
+class Provenance(Record):
+    """What can change a result without being in the config."""
+
+    command: list[str]
+    git_commit: str | None
+    """Of the working folder, with `-dirty` if tracked files were changed."""
+    model_hash: str | None
+    """Of the compiled MuJoCo model."""
+    code_sha256: dict[str, str]
+    """Of the files that `env` and `policy.factory` name."""
+    packages: dict[str, str]
+    platform: str
+    cpu: str
+    gl_renderer: str | None
+    backend: str
+    device: str
+    backend_details: dict[str, Any]
+    threads: dict[str, int]
+
+
+class Latency(Record):
+    """`loop_total` over the steps that called the model, in milliseconds."""
+
+    p50: float
+    p95: float
+    p99: float
+    share_over_control_period: float
+    """Of all steps: those that took longer than the robot would have allowed."""
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "finished", "interrupted", "failed"]
+    started_at: datetime
+    checkpoint: CheckpointRecord
+    config: dict[str, Any]
+    """A resolved RolloutConfig. Given as `--config`, it repeats the run."""
+    control_hz: float
+    provenance: Provenance
+    timing_method: str
+    score: Score
+    forward_step_ms: Latency | None = None
+    wall_time_s: dict[str, float] = {}
+    warnings: list[str] = []
+
+
+def read_manifest(folder: Traversable) -> Manifest:
+    path = folder / layout.MANIFEST
+    data = read_json(path)
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise RunFolderError(
+            f"{path} has format_version {version}, and this roboeval reads up to "
+            f"{FORMAT_VERSION}. Upgrade roboeval."
+        )
+    return parse_record(Manifest, data, path)

@@ -1,0 +1,70 @@
+"""The success rate of a set of episodes, and how far it can be trusted."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import NormalDist
+
+from roboeval.store.episode import Episode
+from roboeval.store.files import Record
+
+_Z95 = NormalDist().inv_cdf(0.975)
+
+
+class Score(Record):
+    episodes: int
+    successes: int | None
+    """Null, like the rate, where the environment gives no signal."""
+    success_rate: float | None
+    success_ci95: tuple[float, float] | None
+    """Wilson's interval. Identical episodes count once toward its width."""
+    statuses: dict[str, int]
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Score:
+        successes = rate = interval = None
+        if any(episode.success is not None for episode in episodes):
+            successes = sum(bool(episode.success) for episode in episodes)
+            rate = successes / len(episodes)
+            independent = len(distinct(episodes))
+            if independent > 1 or len(episodes) == 1:
+                interval = wilson_interval(rate, independent)
+        return cls(
+            episodes=len(episodes),
+            successes=successes,
+            success_rate=rate,
+            success_ci95=interval,
+            statuses=Counter(episode.status for episode in episodes),
+        )
+
+
+def wilson_interval(rate: float, count: int) -> tuple[float, float]:
+    """Written out because importing scipy.stats would add a second to every rollout."""
+    pull = _Z95**2 / count
+    centre = (rate + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return 0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half
+
+
+def distinct(episodes: Sequence[Episode]) -> list[Episode]:
+    """The first of each set of identical episodes: the copies are no further evidence."""
+    firsts: dict[object, Episode] = {}
+    for position, episode in enumerate(episodes):
+        firsts.setdefault(episode.trajectory_hash or position, episode)
+    return list(firsts.values())
+
+
+def doubts(episodes: Sequence[Episode]) -> list[str]:
+    """Signs that the score measures something other than the policy."""
+    found = []
+    starts = [episode.start_hash for episode in episodes if episode.start_hash]
+    if len(set(starts)) < len(starts):
+        found.append(
+            f"Start states repeat: {len(starts)} seeds gave {len(set(starts))} different. Does "
+            "the environment use its seed? Identical episodes count once in the interval."
+        )
+    if solved := sum(bool(episode.success_at_reset) for episode in episodes):
+        found.append(f"The goal was already met at reset in {solved} of {len(episodes)} episodes.")
+    return found

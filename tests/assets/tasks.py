@@ -1,0 +1,78 @@
+"""Small environments, written as a user would write them."""
+
+import numpy as np
+
+from roboeval import EnvSpec, MujocoTask, StepResult
+
+
+class Slider(MujocoTask):
+    """Moves its goal by editing the model, and its marker and colour in mid-episode."""
+
+    xml = "slider.xml"
+    max_steps = 20
+
+    def __init__(self, control_hz=50):
+        self.control_hz = control_hz
+        super().__init__()
+
+    def initialize(self, rng):
+        self.data.qpos[:] = rng.uniform(-0.3, 0.3, 2)
+        self.model.body("goal").pos[:2] += rng.uniform(-0.2, 0.2, 2)
+
+    def observe(self):
+        return {"qpos": self.data.qpos, "goal": self.model.body("goal").pos[:2]}
+
+    def apply(self, action):
+        super().apply(action)
+        self.data.mocap_pos[0, 1] -= 0.03
+        if self.data.time > 0.1:
+            self.model.geom("goal").rgba[2] = 1
+
+    def reward(self):
+        return -float(np.linalg.norm(self.data.site("puck").xpos - self.data.body("goal").xpos))
+
+    def success(self):
+        return self.reward() > -0.1
+
+
+class Unstable(Slider):
+    """Counts as solved from the start, until a huge action blows it up."""
+
+    def success(self):
+        return self.data.time > 0
+
+
+class Counter:
+    """No MuJoCo and no snapshots. Its state is [step, seed], and its frames get brighter."""
+
+    def __init__(self, goal_steps=(), length=None, crash_seeds=(), signal=True, seeded=True):
+        self.goal_steps, self.length, self.crash_seeds = goal_steps, length, crash_seeds
+        self.signal, self.seeded = signal, seeded
+        self.spec = EnvSpec(
+            state={"count": (2,)}, action_dim=2, control_hz=10, max_steps=10, cameras=["eye"]
+        )
+
+    def reset(self, seed):
+        self.count, self.seed = 0, seed if self.seeded else 0
+        return self._result()
+
+    def step(self, action):
+        if self.seed in self.crash_seeds and self.count == 2:
+            raise OSError("the gripper fell off")
+        assert np.isfinite(action).all()
+        self.count += 1
+        return self._result()
+
+    def _result(self):
+        """Steps count from 0, so the goal at reset is step -1."""
+        success = self.count - 1 in self.goal_steps if self.signal else None
+        return StepResult(1.0, success, terminated=self.count == self.length)
+
+    def read(self, keys):
+        return {"count": np.array([self.count, self.seed], float)}
+
+    def render(self, camera, size):
+        return np.full((size[1], size[0], 3), 10 * self.count % 256, np.uint8)
+
+    def close(self):
+        pass

@@ -1,0 +1,76 @@
+"""Config files as people save them."""
+
+from pathlib import Path
+
+import pytest
+
+from roboeval import RoboevalError, rollout
+from roboeval.config.layers import layer_from
+from tests.support import COUNTER, ECHO, write_onnx, write_yaml
+
+CLEAN = "episodes: 10\ncamera: [caméra]\nvideo_fps: 0.001\nenv_kwargs:\n  gain: 0.001\n"
+
+
+def read(content):
+    Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return layer_from("c.yaml")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("10", '"10"'),
+        CLEAN.replace("10", "010"),
+        CLEAN.replace("[caméra]", "caméra"),
+    ],
+)
+def test_f8_other_spellings_give_the_same_config(saved):
+    expected = {"episodes": 10, "camera": ("caméra",), "video_fps": 0.001}
+    assert read(saved) == expected | {"env_kwargs": {"gain": 0.001}}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("episods: 3", "Did you mean 'episodes'"),
+        ("policy: {inputs: {x: {histroy: 2}}}", "policy.inputs.x: unknown key 'histroy'. Did you"),
+        ("episodes: 3\nepisodes: 4", "line 2.*given twice"),
+        ("policy:\n\thorizon: 3", "indent with spaces"),
+        ("episodes: yes", "expected a number"),
+        ("episodes: 100001", "less than or equal to 100000"),
+        ("video_size: 640", "WIDTHxHEIGHT"),
+        ("video_size: 9000x9000", "4096"),
+        ("video_fps: .nan", "finite"),
+        ("- episodes", "key: value"),
+        ("{stop_on_success: true, success_rule: final}", "Drop one"),
+        (CLEAN.encode("latin-1"), "Save it as UTF-8"),
+        pytest.param("a: " + "[" * 5000, "nested", id="deep"),
+        pytest.param("#" * 1_000_001, "limit", id="large"),
+        ("a: &a [*a]", "more than 200,000 values"),
+    ],
+)
+def test_f8_mistakes_are_named(content, said):
+    with pytest.raises(RoboevalError, match=f"c.yaml.*{said}"):
+        read(content)
+
+
+def test_flags_win_over_the_config_over_the_training_run_over_the_checkpoint():
+    graph = """(float[N, 2] obs) => (float[N, 4, 2] actions) <int64[3] shape = {1, 4, 2}> {
+        actions = Expand(obs, shape) }"""
+    write_onnx("runs/x/checkpoints/step1.onnx", graph, {"env": "demo-transfer", "action_steps": 2})
+    write_yaml("runs/x/roboeval.yaml", env=COUNTER, episodes=4, max_steps=4, seed=4, no_video=True)
+    write_yaml("c.yaml", episodes=3, max_steps=3)
+    config = rollout("step1", config="c.yaml", episodes=1).manifest.config
+    keys = ("episodes", "max_steps", "seed", "action_steps", "env")
+    assert [config[key] for key in keys] == [1, 3, 4, 2, COUNTER]
+
+
+def test_the_stored_config_repeats_the_run():
+    first = rollout(write_onnx("p.onnx", ECHO), env=COUNTER, seed=9, episodes=2, no_video=True)
+    again = rollout(config=write_yaml("again.yaml", **first.manifest.config))
+    assert again.episodes == first.episodes
+    assert again.manifest.config == first.manifest.config

@@ -1,0 +1,186 @@
+"""Loading checkpoints strictly and safely."""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from roboeval import rollout
+from tests.assets.models import Chunker
+from tests.support import CHUNKER, COUNTER, ECHO, actions, write_onnx, write_yaml
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+STATE = torch.tensor([[0.0, 3.0]])
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(1)
+    model = Chunker()
+    model(torch.randn(32, 2))
+    write_yaml("roboeval.yaml", env=COUNTER, no_video=True, policy={"factory": CHUNKER})
+    return model
+
+
+def assert_runs_as(model, path, **options):
+    run = rollout(path, seed=3, episodes=1, **options)
+    with torch.no_grad():
+        np.testing.assert_allclose(actions(run), model.eval()(STATE)[0, :10], atol=1e-5)
+    return run
+
+
+def prefixed(model, prefix):
+    return {prefix + key: value for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
+def test_c4_c5_wrappers_are_dropped_and_eval_mode_is_used(model, prefix):
+    save_file(prefixed(model, prefix), "p.safetensors")
+    assert_runs_as(model, "p.safetensors")
+
+
+def test_c4_weights_beside_optimiser_state(model):
+    optimiser = torch.optim.Adam(model.parameters())
+    model(torch.randn(4, 2)).sum().backward()
+    optimiser.step()
+    content = {
+        "model_state_dict": model.state_dict(),
+        "optimizer": optimiser.state_dict(),
+        "step": 5,
+    }
+    torch.save(content, "p.pt")
+    run = assert_runs_as(model, "p.pt")
+    assert run.manifest.provenance.backend_details["weights"] == "model_state_dict"
+
+
+def test_c4_ema_or_raw_must_be_chosen(model, refused):
+    averaged = Chunker()
+    torch.save({"model": model.state_dict(), "ema": prefixed(averaged, "module.")}, "p.pt")
+    assert "'model' or 'ema'" in refused("rollout", "--ckpt", "p.pt")
+    run = assert_runs_as(averaged, "p.pt", policy={"weights": "ema"})
+    assert run.manifest.provenance.backend_details["weights"] == "ema"
+
+
+def test_c4_ema_in_another_layout_is_not_passed_over(model, refused):
+    shadow = [parameter.detach() for parameter in model.parameters()]
+    torch.save({"model": model.state_dict(), "ema": {"shadow_params": shadow}}, "p.pt")
+    assert "EMA" in refused("rollout", "--ckpt", "p.pt")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda weights: weights.pop("net.3.bias"), "1 missing: net.3.bias"),
+        (lambda weights: weights.update(extra=torch.ones(1)), "1 not in the model: extra"),
+        (lambda weights: weights.update({"net.0.bias": torch.ones(3)}), "net.0.bias [3] for [8]"),
+    ],
+)
+def test_c1_a_wrong_tensor_is_named(model, refused, change, named):
+    weights = model.state_dict()
+    change(weights)
+    torch.save(weights, "p.pt")
+    assert named in refused("rollout", "--ckpt", "p.pt")
+
+
+@pytest.mark.parametrize("name", ["p.pt", "p.safetensors", "p.onnx"])
+def test_c1_damaged_files_are_named(model, refused, name):
+    torch.save(model.state_dict(), "p.pt")
+    save_file(model.state_dict(), "p.safetensors")
+    write_onnx("p.onnx", ECHO)
+    whole = Path(name).read_bytes()
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    cases = {whole[: len(whole) // 2]: "truncated", pointer: "git lfs pull", b"": "empty"}
+    for content, said in cases.items():
+        Path(name).write_bytes(content)
+        message = refused("rollout", "--ckpt", name)
+        assert name in message
+        assert said in message
+
+
+def test_c1_a_renamed_normalisation_key_is_named(refused):
+    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"avg": 0}}}})
+    assert "unknown key 'avg'" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
+    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"std": 1}}}})
+    assert "needs mean and std" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
+
+
+def test_c3_a_pickled_class_needs_the_opt_in(model, refused):
+    torch.save({"model": model.state_dict(), "args": argparse.Namespace(lr=1)}, "p.pt")
+    message = refused("rollout", "--ckpt", "p.pt")
+    assert "argparse.Namespace" in message
+    assert "--trust-checkpoint" in message
+    assert_runs_as(model, "p.pt", trust_checkpoint=True)
+
+
+def save_scripted(model):
+    torch.jit.save(torch.jit.script(model), "p.pt")
+    return "p.pt"
+
+
+def save_traced(model):
+    torch.jit.save(torch.jit.trace(model, torch.zeros(2, 2), check_trace=False), "p.pt")
+    return "p.pt"
+
+
+def save_exported(model):
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(model, (torch.zeros(2, 2),), dynamic_shapes=shapes)
+    torch.export.save(program, "p.pt2")
+    return "p.pt2"
+
+
+@pytest.mark.parametrize("save", [save_scripted, save_traced, save_exported])
+def test_formats_that_hold_code_need_the_opt_in(model, refused, save):
+    path = save(model.train(save is save_scripted))
+    assert "--trust-checkpoint" in refused("rollout", "--ckpt", path)
+    assert_runs_as(model, path, trust_checkpoint=True)
+
+
+@pytest.mark.parametrize("save", [save_traced, save_exported])
+def test_c5_a_graph_frozen_in_training_mode_is_refused(model, refused, save):
+    assert "training mode" in refused("rollout", "--ckpt", save(model), "--trust-checkpoint")
+
+
+def test_c5_onnx_in_training_mode_is_refused(refused):
+    graph = """(float[N, 2] obs) => (float[N, 2] actions) <float p = {0.5}, bool on = {1}> {
+        actions = Dropout(obs, p, on) }"""
+    write_onnx("p.onnx", graph)
+    assert "training mode" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"factory": "payload.py:Model", "env": "demo-transfer"},
+        {"factory": "roboeval:rollout", "env": "demo-transfer"},
+        {"factory": "roboeval.demo.network:DemoNetwork", "env": "payload:Task-v0"},
+    ],
+)
+def test_c9_code_named_inside_a_checkpoint_is_not_imported(refused, spec):
+    Path("payload.py").write_text("open('imported', 'w')")
+    save_file(Chunker().state_dict(), "p.safetensors", {"roboeval_spec": json.dumps(spec)})
+    message = refused("rollout", "--ckpt", "p.safetensors")
+    assert "--trust-checkpoint" in message
+    assert spec["factory"] in message or spec["env"] in message
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_c8_cuda_without_a_gpu_is_an_error(refused, backend):
+    message = refused("rollout", "--ckpt=demo:step83124", "--device=cuda", "--backend", backend)
+    assert "--device cuda" in message
+
+
+@needs_cuda
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_cuda_gives_the_cpu_actions(backend):
+    options = {"backend": backend, "episodes": 1, "max_steps": 8, "no_video": True}
+    cpu, cuda = (rollout("demo:step83124", device=device, **options) for device in ("cpu", "cuda"))
+    assert cuda.manifest.provenance.device == "cuda:0"
+    np.testing.assert_allclose(actions(cuda), actions(cpu), atol=1e-2)

@@ -1,0 +1,85 @@
+"""Builders and readers that many tests share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import onnx
+import onnx.parser
+import yaml
+
+from roboeval import PolicySpec
+
+ROOT = Path(__file__).parent.parent
+ASSETS = ROOT / "tests" / "assets"
+SLIDER, UNSTABLE, COUNTER = (f"{ASSETS}/tasks.py:{n}" for n in ("Slider", "Unstable", "Counter"))
+CHUNKER = f"{ASSETS}/models.py:Chunker"
+
+
+class Scripted:
+    """A policy from a function of its inputs, which it keeps for the test to look at."""
+
+    def __init__(self, function=None, horizon=1, **spec):
+        self.function = function or (lambda inputs: np.zeros((1, horizon, 2)))
+        self.spec = PolicySpec(**spec)
+        self.seen = []
+
+    def reset(self, seed):
+        self.seen = []
+        self.rng = np.random.default_rng(seed)
+
+    def predict(self, inputs):
+        self.seen.append(inputs)
+        return self.function(inputs)
+
+
+def write_onnx(path, graph, spec=None, **metadata):
+    """`graph` is in ONNX's own text syntax."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> policy {graph}')
+    if spec is not None:
+        metadata["roboeval_spec"] = json.dumps(spec)
+    onnx.helper.set_model_props(model, metadata)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path)
+    return Path(path)
+
+
+ECHO = "(float[N, 2] obs) => (float[N, 2] actions) { actions = Identity(obs) }"
+SEEK_GOAL = {"inputs": {"obs": {"state": "goal"}}}
+
+
+def write_yaml(path, **content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(yaml.safe_dump(content))
+    return Path(path)
+
+
+def read_json(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} in {path}")
+
+    return json.loads(Path(path).read_text(), parse_constant=refuse)
+
+
+def trajectory(run, index=0):
+    with np.load(run.path / f"ep{index:02d}" / "trajectory.npz") as arrays:
+        return dict(arrays)
+
+
+def actions(run, index=0):
+    return trajectory(run, index)["action"]
+
+
+def read_video(path):
+    reader = imageio_ffmpeg.read_frames(str(path))
+    meta = next(reader)
+    width, height = meta["size"]
+    return meta, [np.frombuffer(raw, np.uint8).reshape(height, width, 3) for raw in reader]
+
+
+def python(*arguments, **kwargs):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **kwargs)
