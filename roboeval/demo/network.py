@@ -41,4 +41,4 @@ class DemoNetwork(nn.Module):
         attention = (4 * self.heatmaps(image)).flatten(2).softmax(dim=2)
         keypoints = (attention @ self.grid).flatten(1)
         actions: torch.Tensor = self.head(torch.cat([qpos, 3 * keypoints], dim=1))
-        return actions.unflatten(1, (HORIZON, JOINTS))
+        return actions.reshape(-1, HORIZON, JOINTS)

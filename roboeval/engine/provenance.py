@@ -54,8 +54,8 @@ def _versions() -> dict[str, str]:
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    if "cv2" in sys.modules:  # Several wheels share this module, so ask the one that won.
-        versions["cv2"] = sys.modules["cv2"].__version__
+    if cv2 := sys.modules.get("cv2"):  # Several wheels share this module, so ask the one that won.
+        versions["cv2"] = cv2.__version__
     return versions
 
 

@@ -145,7 +145,7 @@ def _check_names(spec: PolicySpec, model: ModelInfo) -> None:
 def _input_mismatches(
     name: str, spec: InputSpec, port: Port | None, env: EnvSpec
 ) -> Iterator[Mismatch]:
-    absent = [("state", key, env.state) for key in spec.state or () if key not in env.state]
+    absent = [("state", key, tuple(env.state)) for key in spec.state or () if key not in env.state]
     absent += [("camera", key, env.cameras) for key in spec.cameras if key not in env.cameras]
     for kind, key, offered in absent:
         guess = f" (nearest: {near})" if (near := nearest(key, offered)) else ""

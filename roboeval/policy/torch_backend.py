@@ -136,7 +136,7 @@ def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:
         return {name or ONLY_OUTPUT: result}
     result = result._asdict() if hasattr(result, "_asdict") else result
     parts = enumerate(result) if isinstance(result, list | tuple) else ()
-    outputs = {}
+    outputs: dict[str, torch.Tensor] = {}
     for key, part in result.items() if isinstance(result, Mapping) else parts:
         outputs |= named_outputs(part, f"{name}.{key}" if name else str(key))
     return outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -24,31 +25,40 @@ def centre_and_spread(normalize: Normalize) -> tuple[np.ndarray, np.ndarray]:
 def input_transform(spec: InputSpec) -> Transform:
     """For one step's value. The result is always a new array."""
     dtype = np.dtype(spec.dtype or "float32")
-    is_image = bool(spec.cameras)
+    channels_first = bool(spec.cameras) and spec.layout == "chw"
+    resize = spec.resize and _resizer(spec.resize, spec.interpolation)
     # Frames are large, and have only 8 bits to keep.
-    working = np.float32 if is_image else np.float64
-    stages: list[Transform] = []
-    if spec.resize is not None:
-        stages.append(_resizer(spec.resize, spec.interpolation))
-    if is_image and dtype.kind == "f":
-        white = np.float32(255 / spec.pixel_max)
-        stages.append(lambda frame: frame / white)
-    if spec.normalize is not None:
-        centre, spread = (each.astype(working) for each in centre_and_spread(spec.normalize))
-        spread = np.where(np.abs(spread) < LEAST_SPREAD, 1, spread)
-        stages.append(lambda value: (value - centre) / spread)
-    if spec.clip is not None:
-        low, high = spec.clip
-        stages.append(lambda value: np.clip(value, low, high))
-    if is_image and spec.layout == "chw":
-        stages.append(lambda frame: frame.transpose(2, 0, 1))
+    working = np.float32 if spec.cameras else np.float64
+    stages = _arithmetic(spec, working, (-1, 1, 1) if channels_first else (-1,))
 
     def transform(value: np.ndarray) -> np.ndarray:
-        for stage in stages:
-            value = stage(value)
-        return np.array(value, dtype, order="C")
+        if resize:
+            value = resize(value)
+        if channels_first:  # While it is still one byte a value.
+            value = value.transpose(2, 0, 1)
+        if not stages:
+            return np.array(value, dtype, order="C")
+        value = np.array(value, working, order="C", ndmin=1)
+        for operation, operand in stages:
+            operation(value, operand, out=value)
+        return value.astype(dtype, copy=False)
 
     return transform
+
+
+def _arithmetic(
+    spec: InputSpec, working: type[np.floating], shape: tuple[int, ...]
+) -> list[tuple[np.ufunc, np.ndarray]]:
+    stages: list[tuple[np.ufunc, Any]] = []
+    if spec.cameras and np.dtype(spec.dtype or "float32").kind == "f":
+        stages.append((np.divide, 255 / spec.pixel_max))
+    if spec.normalize is not None:
+        centre, spread = centre_and_spread(spec.normalize)
+        spread = np.where(np.abs(spread) < LEAST_SPREAD, 1, spread)
+        stages += [(np.subtract, centre), (np.divide, spread)]
+    if spec.clip is not None:
+        stages += [(np.maximum, spec.clip[0]), (np.minimum, spec.clip[1])]
+    return [(operation, np.array(operand, working).reshape(shape)) for operation, operand in stages]
 
 
 def _resizer(size: tuple[int, int], interpolation: str) -> Transform:

@@ -45,7 +45,8 @@ class Simulation:
         self._visual = {
             name: field for name in _VISUAL_FIELDS if (field := getattr(model, name)).size
         }
-        self._pristine_look = self._look = b"".join(self._visual.values())
+        self._visual_bytes = [field.data for field in self._visual.values()]
+        self._pristine_look = self._look = b"".join(self._visual_bytes)
         self._edits: dict[str, np.ndarray] = {}
         self._warning_counts = data.warning.number
 
@@ -68,16 +69,19 @@ class Simulation:
         if not any(self._warning_counts.tolist()):
             return
         for warning in _UNSTABLE:
-            if self.data.warning[warning].number:
+            if self._warning_counts[warning.value]:
                 raise DivergedError(f"The physics diverged ({warning.name}).")
 
     def snapshot(self) -> Snapshot:
         """Positions, and each visual model field that has been edited in this episode."""
-        look = b"".join(self._visual.values())  # One comparison, where nothing has changed.
+        look = b"".join(self._visual_bytes)  # One comparison, where nothing has changed.
         if look != self._look:
             self._look = look
             self._record_edits()
-        return {name: value.copy() for name, value in self._moving.items()} | self._edits
+        snapshot = self._edits.copy()
+        for name, value in self._moving.items():
+            snapshot[name] = value.copy()
+        return snapshot
 
     def _record_edits(self) -> None:
         for name, field in self._visual.items():

@@ -115,11 +115,14 @@ class MujocoTask(ABC):
 
     def step(self, action: np.ndarray) -> StepResult:
         self.apply(action)
-        mujoco.mj_step(self.model, self.data, self._substeps)
+        self._advance()
         self.simulation.check_stable()
+        return StepResult(self.reward(), self.success(), self.terminated())
+
+    def _advance(self) -> None:
+        mujoco.mj_step(self.model, self.data, self._substeps)
         # mj_step leaves sites, sensors and contacts one substep behind qpos.
         mujoco.mj_forward(self.model, self.data)
-        return StepResult(self.reward(), self.success(), self.terminated())
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
         state = self.observe()

@@ -1,5 +1,6 @@
 """The built-in task and the bundled checkpoints."""
 
+import copy
 from contextlib import closing
 
 import mujoco
@@ -51,6 +52,17 @@ def test_a_cube_that_the_giver_still_holds_is_no_success(task):
         planned[258:, :7] = planned[257, :7]
 
     assert max(rewards(task, 0, hold_on)) == 3
+
+
+def test_e8_its_shortcut_equals_whole_steps_and_leaves_nothing_stale(task):
+    task.reset(0)
+    plain = copy.copy(task.data)
+    for action in plan(task, 130):
+        task.step(action)
+        plain.ctrl[:] = action
+        mujoco.mj_step(task.model, plain, 4)
+    np.testing.assert_allclose(task.data.qpos, plain.qpos, atol=1e-6)
+    np.testing.assert_array_equal(task.data.body("cube").xpos, task.data.joint("cube").qpos[:3])
 
 
 def test_standing_still_earns_nothing(task):

@@ -42,6 +42,7 @@ class DemoTransfer(MujocoTask):
         self._receiver_fingers = {model.geom(f"left_finger_{side}").id for side in "ab"}
         self._receiver = self._receiver_fingers | {model.geom("left_palm").id}
         self._stage = 0
+        self._judged: object = None
 
     def initialize(self, rng: np.random.Generator) -> None:
         self.data.qpos[self._joints] = self.data.ctrl[:] = HOME
@@ -50,23 +51,34 @@ class DemoTransfer(MujocoTask):
         x, y, yaw = rng.uniform(CUBE_LOW, CUBE_HIGH)
         self._cube_pose[:2] = x, y
         mujoco.mju_axisAngle2Quat(self._cube_pose[3:], np.array([0.0, 0.0, 1.0]), yaw)
-        self._stage = 0
+        self._stage, self._judged = 0, None
 
     def observe(self) -> Mapping[str, np.ndarray]:
         return {"qpos": self.data.qpos[self._joints]}
 
     def reward(self) -> float:
-        self._stage = self._current_stage()
-        return float(self._stage)
+        return float(self._current_stage())
 
     def success(self) -> bool:
         return self._stage == 4
 
+    def _advance(self) -> None:
+        # Ending half-way through a substep brings the contacts up to date at no cost. It is right
+        # only for a task that, like this one, sets nothing but controls and reads no forces.
+        model, data = self.model, self.data
+        mujoco.mj_step2(model, data)
+        mujoco.mj_step(model, data, self._substeps - 1)
+        mujoco.mj_step1(model, data)
+
     def _current_stage(self) -> int:
-        cube = self._cube
-        pairs = self.data.contact.geom.tolist()
-        touching = {a + b - cube for a, b in pairs if cube in (a, b)}
-        lifted = self._cube_pose[2] > _OFF_THE_TABLE_M
+        pairs = self.data.contact.geom
+        key = pairs.tobytes(), self._cube_pose.item(2) > _OFF_THE_TABLE_M
+        if key != self._judged:  # Most steps have the contacts of the step before.
+            self._judged, self._stage = key, self._stage_of(pairs.tolist(), lifted=key[1])
+        return self._stage
+
+    def _stage_of(self, pairs: list[list[int]], lifted: bool) -> int:
+        touching = {a + b - self._cube for a, b in pairs if self._cube in (a, b)}
         if lifted and self._receiver_fingers <= touching <= self._receiver:
             return 4
         if lifted and touching & self._receiver:
