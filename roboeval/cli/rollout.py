@@ -31,13 +31,16 @@ def command(
         int | None, Option(metavar="K", help="Steps between model calls. [default: the spec's]")
     ] = None,
     stop_on_success: Annotated[
-        bool | None, Option("--stop-on-success", help="End an episode at its first success.")
+        bool | None,
+        Option(
+            "--stop-on-success/--no-stop-on-success", help="End an episode at its first success."
+        ),
     ] = None,
     success_rule: Annotated[
         str | None,
         Option(metavar="any|final", help="At which step the goal must be met. [default: any]"),
     ] = None,
-    no_video: Annotated[bool | None, Option("--no-video", help="Film nothing.")] = None,
+    no_video: Annotated[bool | None, Option("--no-video/--video", help="Film nothing.")] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,
     video_quality: shared.VideoQuality = None,

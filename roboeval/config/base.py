@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from roboeval.errors import ConfigError, suggest
 
@@ -73,6 +82,24 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def _low_then_high(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError(f"write the lower bound first, not {list(bounds)}.")
+    return bounds
+
+
+def _storable(keywords: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(keywords, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"it is stored in run.json, so use text, finite numbers, lists and mappings ({error})."
+        ) from None
+    return keywords
+
+
+Range = Annotated[tuple[float, float], AfterValidator(_low_then_high)]
+Keywords = Annotated[dict[str, Any], AfterValidator(_storable)]
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]

@@ -15,6 +15,8 @@ from typing import Any
 
 from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_line, suggest
 
+_code_folders: set[Path] = set()
+
 
 def names_a_file(reference: str) -> bool:
     return reference.rpartition(":")[0].endswith(".py")
@@ -47,7 +49,8 @@ def load_object(reference: str) -> Any:
 
 def import_code(where: str) -> ModuleType:
     """Import a module or a file. The working folder is searched, as `python -m` would."""
-    _search(Path.cwd())
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     with users_code(f"Importing {where}"):
         if where.endswith(".py"):
             return _import_file(Path(where).absolute())
@@ -73,9 +76,16 @@ def users_code(doing: str) -> Iterator[None]:
         raise UserCodeError(f"{doing} failed with {cause}") from error
 
 
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _prefer(folder: Path) -> None:
+    """Let a file's imports find its own neighbours, not another training run's of the same name."""
+    neighbours = {path.stem for path in folder.iterdir() if path.suffix in ("", ".py")}
+    for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        homes = {other / name.partition(".")[0] for other in _code_folders - {folder}}
+        if any(file.with_suffix("").is_relative_to(home) for home in homes if file.name):
+            del sys.modules[name]
+    _code_folders.add(folder)
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -84,8 +94,8 @@ def _import_file(path: Path) -> ModuleType:
     # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
     identity = hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()[:8]
     name = f"{path.stem}_{identity}"
+    _prefer(path.parent)
     if name not in sys.modules:
-        _search(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None

@@ -34,8 +34,7 @@ def merged(*layers: Mapping[str, Any]) -> Layer:
 def layer_from(source: ConfigSource, origin: str = "config") -> Layer:
     if isinstance(source, str | os.PathLike):
         return _read_layer(Path(source))
-    config = validated(RolloutConfig, source or {}, origin)
-    return _with_absolute_paths(config.model_dump(exclude_unset=True), Path.cwd())
+    return _as_layer(source or {}, origin, Path.cwd())
 
 
 def training_run_config(checkpoint: Path) -> Path | None:
@@ -48,16 +47,23 @@ def _read_layer(path: Path) -> Layer:
     data = read_yaml(path) or {}
     if not isinstance(data, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `episodes: 10`.")
-    layer = validated(RolloutConfig, data, str(path)).model_dump(exclude_unset=True)
     folder = path.absolute().parent
-    if layer.get("ckpt") and (folder / layer["ckpt"]).exists():
+    layer = _as_layer(data, str(path), folder)
+    if layer.get("ckpt") and os.path.exists(folder / layer["ckpt"]):
         layer["ckpt"] = str(folder / layer["ckpt"])
-    return _with_absolute_paths(layer, folder)
+    return layer
 
 
-def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
+def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
+    layer = validated(RolloutConfig, data, origin).model_dump(exclude_unset=True)
     policy = layer.get("policy", {})
     for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
         if section.get(key):
             section[key] = anchored(section[key], folder)
+    # What one key implies for another is said here, so that it wins over the layers below.
+    for key in ("env", "action_steps"):
+        if policy.get(key) and not layer.get(key):
+            layer[key] = policy[key]
+    if layer.get("camera"):
+        layer.setdefault("no_video", False)
     return layer

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from roboeval.config.base import Count, Frozen, Integer, Names, Size
+from roboeval.config.base import Count, Frozen, Integer, Keywords, Names, Range, Size
 
 SPEC_KEY = "roboeval_spec"
 """The name under which a checkpoint carries its spec, as JSON."""
@@ -33,7 +33,9 @@ class Normalize(Frozen):
     max: Numbers | None = None
 
     @model_validator(mode="after")
-    def _no_negative_std(self) -> Self:
+    def _not_reversed(self) -> Self:
+        if any(low > high for low, high in zip(self.min or (), self.max or (), strict=False)):
+            raise ValueError("min can't be above max.")
         if self.std is not None and min(self.std) < 0:
             raise ValueError("std can't be negative.")
         return self
@@ -56,7 +58,7 @@ class InputSpec(Frozen):
     """The value of white in a floating-point image."""
     normalize: Normalize | None = None
     """Along the last axis; for an image, by colour channel."""
-    clip: tuple[float, float] | None = None
+    clip: Range | None = None
     layout: Literal["chw", "hwc"] = "chw"
     dtype: Dtype | None = None
     """The model's own if its file says, else float32."""
@@ -88,7 +90,7 @@ class ActionSpec(Frozen):
     first_row: Integer = 0
     """The row that belongs to the step of the call. Negative counts from the end."""
     normalize: Normalize | None = None
-    clip: tuple[float, float] | None = None
+    clip: Range | None = None
 
 
 class PolicySpec(Frozen):
@@ -109,7 +111,7 @@ class PolicySpec(Frozen):
 
     factory: str | None = None
     """`module:name` or `file.py:name`: builds the torch module that the weights belong to."""
-    factory_kwargs: dict[str, Any] = {}
+    factory_kwargs: Keywords = {}
     weights: str | None = None
     """Which set of weights to take from the file, such as `ema` or `state_dicts.model`."""
     call: Literal["keywords", "positional", "dict"] = "keywords"

@@ -8,7 +8,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from roboeval.config.base import MAX_EPISODES, MAX_STEPS, Count, Frozen, Integer, Names, Size
+from roboeval.config.base import (
+    MAX_EPISODES,
+    MAX_STEPS,
+    Count,
+    Frozen,
+    Integer,
+    Keywords,
+    Names,
+    Size,
+)
 from roboeval.config.policy_spec import PolicySpec
 
 VideoQuality = Literal["auto", "fast", "native", "high"]
@@ -21,7 +30,7 @@ class RolloutConfig(Frozen):
     """A path, or a name to look up under `runs/`."""
     env: str | None = None
     """`demo-transfer`, a Gymnasium id or `file.py:Class`. The policy spec's if not given."""
-    env_kwargs: dict[str, Any] = {}
+    env_kwargs: Keywords = {}
     policy: PolicySpec = Field(default_factory=PolicySpec)
     """Laid over the spec inside the checkpoint, key by key."""
 

@@ -72,7 +72,8 @@ def observe(env: Env, needs: Needs) -> tuple[Arrays, Frames]:
     state = env.read(needs.keys) if needs.keys else {}
     frames = {}
     for camera, (width, height) in needs.views:
-        frame = frames[camera, (width, height)] = env.render(camera, (width, height))
+        # Copied, since an environment may draw every camera into the same array.
+        frame = frames[camera, (width, height)] = np.array(env.render(camera, (width, height)))
         if frame.shape != (height, width, 3) or frame.dtype != np.uint8:
             raise EnvError(
                 f"The camera '{camera}' gave {frame.dtype}{list(frame.shape)}, where "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -14,11 +15,12 @@ from roboeval.config.env_spec import EnvSpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, EnvError, UserCodeError, suggest
+from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
+from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.protocol import Arrays, Backend
-from roboeval.sim.env import Env
+from roboeval.sim.env import Env, StepResult
 from roboeval.sim.simulation import start_hash
 
 log = logging.getLogger(__name__)
@@ -29,8 +31,8 @@ _SEEDS_TO_TRY = 5
 @dataclass(frozen=True)
 class WarmUp:
     seconds: float
-    """For all of it: the first frames, the first call and two more."""
-    inputs: Arrays
+    """For all of it: the first frames, a few model calls and one step."""
+    gives_success: bool
 
 
 def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:
@@ -47,32 +49,48 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     started = time.perf_counter()
     *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
     for seed in first_seeds:
-        try:
-            return WarmUp(inputs=_try(policy, env, seed), seconds=time.perf_counter() - started)
-        except UserCodeError:
-            continue
-    return WarmUp(inputs=_try(policy, env, last_seed), seconds=time.perf_counter() - started)
+        with contextlib.suppress(UserCodeError):
+            gives_success = _try(policy, env, seed)
+            break
+    else:
+        gives_success = _try(policy, env, last_seed)
+    return WarmUp(time.perf_counter() - started, gives_success)
 
 
-def _try(policy: Backend, env: Env, seed: int) -> Arrays:
+def _try(policy: Backend, env: Env, seed: int) -> bool:
     with users_code("Resetting the environment"):
-        _check_reset(env, seed)
+        at_reset = _check_reset(env, seed)
         feeder = Feeder(policy.spec)
         feeder.push(0, *observe(env, feeder.needs(0)))
         inputs = feeder.inputs()
     shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
     with users_code(f"Calling the model with {shapes}"):
         policy.reset(0)
-        policy.spec = fit_outputs(policy.spec, _predict(policy, inputs), env.spec)
+        outputs = _predict(policy, inputs)
+        policy.spec = fit_outputs(policy.spec, outputs, env.spec)
         _find_state(policy, inputs)
-    return inputs
+    decoder = ActionDecoder(policy.spec, env.spec)
+    action = decoder.chunk({name: outputs[name][0] for name in policy.spec.outputs})[0]
+    # A policy that is merely bad is a result, so its faults are left for the episodes.
+    with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
+        result = env.step(np.where(np.isfinite(action), action, 0))
+        _check_result(result)
+        return result.success is not None or at_reset is not None
+    return at_reset is not None
 
 
-def _check_reset(env: Env, seed: int) -> None:
+def _check_result(result: object) -> None:
+    if not isinstance(result, StepResult):
+        raise EnvError(f"step() returned a {type(result).__name__}, not a roboeval.StepResult.")
+    if np.shape(result.reward) != () or np.asarray(result.reward).dtype.kind not in "biuf":
+        raise EnvError(f"The reward must be one number, but it is {result.reward!r:.60}.")
+
+
+def _check_reset(env: Env, seed: int) -> bool | None:
     hashes = set()
     for _ in range(2):
         seed_globals(seed)
-        env.reset(seed)
+        success: bool | None = getattr(env.reset(seed), "success", None)
         hashes.add(start_hash(env))
     if len(hashes) > 1:
         log.warning(
@@ -86,11 +104,14 @@ def _check_reset(env: Env, seed: int) -> None:
                 f"The environment's spec gives '{key}' the shape {list(env.spec.state[key])}, "
                 f"but it reads as {list(np.shape(value))}."
             )
+    return success
 
 
 def _find_state(policy: Backend, inputs: Arrays) -> None:
     policy.reset(0)
-    first, second = _predict(policy, inputs), _predict(policy, inputs)
+    # Other inputs come in between, or a model that only remembers its inputs would seem the same.
+    other = {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
+    first, _, second = (_predict(policy, each) for each in (inputs, other, inputs))
     stateful = policy.holds_state() or not _agree(first, second)
     if stateful and policy.spec.stateful is False:
         raise ConfigError(

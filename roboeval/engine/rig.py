@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from roboeval.config.rollout import RolloutConfig
@@ -21,7 +22,7 @@ from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import make_env
-from roboeval.sim.simulation import start_hash
+from roboeval.sim.simulation import check_stable, start_hash, unwatched_data
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -57,7 +58,7 @@ class Rig:
     def run(
         self, run_folder: Path, indices: Iterable[int], on_episode: Callable[[Episode], None]
     ) -> None:
-        decoder = ActionDecoder(self.policy.spec, self.env.spec.action_dim)
+        decoder = ActionDecoder(self.policy.spec, self.env.spec)
         episodes = (self._episode(run_folder, index, on_episode) for index in indices)
         drive(self.policy, decoder, episodes)
 
@@ -69,7 +70,7 @@ class Rig:
     ) -> Calls:
         env, config = self.env, self.config
         folder = layout.fresh_episode_folder(run_folder, index)
-        trace, failure = Trace(index, config), None
+        trace, failure = Trace(index, config, self.warm_up.gives_success), None
         with closing(LiveFilm(env, folder, config)) as film:
             try:
                 self._start(env, trace, film)
@@ -88,7 +89,9 @@ class Rig:
         trace.success_at_reset = None if solved is None else bool(solved)
         trace.start_hash = start_hash(env)
         if isinstance(env, Replayable):
-            trace.after_step = lambda: trace.snapshots.append(env.snapshot())
-            trace.after_step()
+            trace.after_step.append(lambda: trace.snapshots.append(env.snapshot()))
+            trace.snapshots.append(env.snapshot())
         else:
-            trace.after_step = film.after_step
+            trace.after_step.append(film.after_step)
+        for data in unwatched_data(env):
+            trace.after_step.append(partial(check_stable, data.warning.number))

@@ -10,7 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import DivergedError, InvalidActionError, RoboevalError, users_traceback
+from roboeval.errors import (
+    DivergedError,
+    EnvError,
+    InvalidActionError,
+    RoboevalError,
+    users_traceback,
+)
 from roboeval.sim.env import Snapshot, StepResult
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode
@@ -23,14 +29,15 @@ _STATUSES: dict[type[BaseException], Status] = {
 
 
 class Trace:
-    def __init__(self, index: int, config: RolloutConfig) -> None:
+    def __init__(self, index: int, config: RolloutConfig, gives_success: bool) -> None:
+        self._gives_success = gives_success
         self.index, self.seed = index, config.seed + index
         self._rule = config.success_rule
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
         self.snapshots: list[Snapshot] = []
-        self.after_step: Callable[[], None] = lambda: None
-        """Records or films the new state, outside every timer."""
+        self.after_step: list[Callable[[], None]] = []
+        """Whatever records, films or checks the new state, outside every timer."""
         self._actions: list[np.ndarray] = []
         self._rewards: list[float] = []
         self._successes: list[bool | None] = []
@@ -51,7 +58,8 @@ class Trace:
         self._rewards.append(reward)
         self._forward.append(forward)
         self._times += times
-        self.after_step()
+        for follow_up in self.after_step:
+            follow_up()
 
     def save(self, folder: Path, action_dim: int, failure: BaseException | None) -> Episode:
         trajectory = {
@@ -59,14 +67,18 @@ class Trace:
             "reward": np.array(self._rewards, float),
             "forward": np.array(self._forward, bool),
         }
+        try:
+            states = stack_snapshots(self.snapshots)
+        except ValueError:
+            states, failure = {}, EnvError("A key of the snapshots changed its shape.")
         episode = self._verdict(trajectory, failure)
         times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
-        write_episode(folder, episode, stack_snapshots(self.snapshots) | trajectory, times_ms)
+        write_episode(folder, episode, states | trajectory, times_ms)
         return episode
 
     def _verdict(self, trajectory: dict[str, np.ndarray], failure: BaseException | None) -> Episode:
         status = "ok" if failure is None else _STATUSES.get(type(failure), "error")
-        has_signal = any(each is not None for each in (self.success_at_reset, *self._successes))
+        has_signal = self._gives_success or any(each is not None for each in self._successes)
         reached = True in self._successes
         at_end = status == "ok" and self._successes[-1:] == [True]
         success = at_end if self._rule == "final" else status == "ok" and reached

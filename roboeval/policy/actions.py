@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from roboeval.config.env_spec import EnvSpec
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.errors import CheckpointError
 from roboeval.policy.protocol import Arrays
@@ -11,9 +12,9 @@ from roboeval.policy.transforms import centre_and_spread
 
 
 class ActionDecoder:
-    def __init__(self, spec: PolicySpec, action_dim: int) -> None:
+    def __init__(self, spec: PolicySpec, env: EnvSpec) -> None:
         self._spec = spec.action
-        self._shape = (spec.horizon, action_dim)
+        self._shape = (spec.horizon, env.action_dim)
         normalize = spec.action.normalize
         self._scaling = None if normalize is None else centre_and_spread(normalize)
 

@@ -13,7 +13,10 @@ from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_i
 RUNS = Path("runs")
 log = logging.getLogger(__name__)
 
-_NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|rng_state|stats|processor|training_args")
+_NOT_WEIGHTS = re.compile(
+    r"(?<![a-z])(optim|optimi[sz]er|scheduler|scaler|rng_state|stats"
+    r"|(pre|post)processor|training_args)(?![a-z])"
+)
 _JUST_A_STEP = re.compile(r"(step[_-]?)?\d+", re.IGNORECASE)
 
 
@@ -70,9 +73,8 @@ def _in_training_run(name: str, path: Path) -> list[Checkpoint]:
 
 def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
     matches = [found for found in known if name in (found.path.name, found.path.stem)]
-    step = step_in(Path(name).stem if name.endswith(SUFFIXES) else name)
-    if step is not None and (_JUST_A_STEP.fullmatch(name) or not matches):
-        matches = [found for found in known if found.step == step]
+    if _JUST_A_STEP.fullmatch(name):
+        matches = [found for found in known if found.step == step_in(name)]
     if not matches:
         names = list(dict.fromkeys(found.name for found in known))
         raise CheckpointError(f"No checkpoint '{name}' in {where}. {suggest(name, names)}")

@@ -40,6 +40,7 @@ class OnnxBackend(Backend):
             _report_no_cuda(config.device)
             self._gpu = None
         self._random_outputs = random_outputs(checkpoint.path)
+        self._first_inputs: Arrays = {}
         metadata = self._session.get_modelmeta().custom_metadata_map
         self.spec = resolve_spec(metadata.get(SPEC_KEY), config, str(checkpoint.path))
         self.info = ModelInfo(
@@ -51,6 +52,7 @@ class OnnxBackend(Backend):
         )
 
     def predict(self, inputs: Arrays) -> Arrays:
+        self._first_inputs = self._first_inputs or inputs
         names = self.spec.outputs or list(self.info.outputs)
         return dict(zip(names, self._session.run(names, inputs), strict=True))
 
@@ -62,6 +64,8 @@ class OnnxBackend(Backend):
             # A random node takes its seed when the session is made, and never again.
             ort.set_seed(seed)
             self._session = _open(self._checkpoint, self._threads, self._gpu)
+            if self._first_inputs:
+                self.predict(self._first_inputs)  # A new session's first call is slow.
 
 
 def source_hash(checkpoint: Checkpoint) -> str | None:

@@ -74,6 +74,9 @@ class TorchBackend(Backend):
             self.module = copy.deepcopy(self._script)
             self._state = ModuleState(self.module)
         torch.manual_seed(seed)
+        own_reset = getattr(self.module, "reset", None)
+        if inspect.ismethod(own_reset) and not _required_parameters(own_reset):
+            own_reset()
         self._generators = self._generator_states()
 
     def holds_state(self) -> bool:
@@ -174,6 +177,11 @@ def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] |
     if any(each.kind == each.VAR_KEYWORD for each in parameters):
         return None
     return {each.name: Port(required=each.default is each.empty) for each in parameters}
+
+
+def _required_parameters(function: Any) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.default is each.empty]
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

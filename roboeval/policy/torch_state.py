@@ -14,35 +14,42 @@ class ModuleState:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._attributes = [(part, _copied(vars(part))) for part in module.modules()]
-        held = [value for part in module.modules() for value in vars(part).values()]
-        tensors = [*module.buffers(), *(each for each in held if isinstance(each, torch.Tensor))]
-        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
-        self._buffers = [buffer for _, buffer in module.named_buffers()]
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        for part in module.modules():
+            self._remember(vars(part))
+        self._buffers = list(module.buffers())
+
+    def _remember(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+            self._tensors[id(value)] = value, value.detach().clone()
+        elif isinstance(value, dict | list | deque | set) and id(value) not in self._containers:
+            content = dict(value) if isinstance(value, dict) else copy.copy(value)
+            self._containers[id(value)] = value, content
+            for inner in content.values() if isinstance(content, dict) else content:
+                self._remember(inner)
 
     def restore(self) -> None:
-        for part, attributes in self._attributes:
-            vars(part).clear()
-            vars(part).update(_copied(attributes))
-        for tensor, value in self._tensors:
+        """In place, so that whatever else refers to these objects sees them restored too."""
+        for container, content in self._containers.values():
+            if _identities(container) != _identities(content):
+                container.clear()
+                refill = container.update if isinstance(content, dict | set) else container.extend
+                refill(content)
+        for tensor, value in self._tensors.values():
             if not _same(tensor, value):  # Writing would upset a backward pass that is pending.
                 tensor.data = value.clone()
 
     def buffers_changed(self) -> bool:
-        now = list(self._module.buffers())
-        replaced = [id(buffer) for buffer in now] != [id(buffer) for buffer in self._buffers]
-        return replaced or not all(_same(tensor, value) for tensor, value in self._tensors)
+        replaced = _identities(self._module.buffers()) != _identities(self._buffers)
+        return replaced or not all(_same(*pair) for pair in self._tensors.values())
+
+
+def _identities(container: Any) -> list[object]:
+    if isinstance(container, dict):
+        return [(key, id(value)) for key, value in container.items()]
+    return [id(value) for value in container]
 
 
 def _same(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     return tensor.shape == value.shape and torch.equal(tensor, value)
-
-
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    # Hooks stay shared: the handles that remove them point to these very dicts.
-    return {
-        name: copy.copy(value)
-        if isinstance(value, list | dict | deque | set) and "hook" not in name
-        else value
-        for name, value in attributes.items()
-    }

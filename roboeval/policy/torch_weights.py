@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,13 +20,19 @@ def load_weights(module: torch.nn.Module, content: Any, chosen: str | None, orig
     """Load strictly, and return the name of the set that was used ("" for the whole file)."""
     own = module.state_dict()
     keys = {_unwrapped(key): key for key in own}
-    stored = _flattened(content)
+    found = list(_flattened(content))
+    stored = {key: tensor for key, _, tensor in found}
+    if len(stored) < len(found):
+        raise CheckpointError(
+            f"Tensors in {origin} share a name once `module.` and `_orig_mod.` are dropped. "
+            "Save one set of weights on its own."
+        )
     sets = _weight_sets(stored, keys)
     if chosen is None:
-        chosen = _only_set(sets, stored, origin)
+        chosen = _only_set(sets, {key: holder for key, holder, _ in found}, origin)
     prefix = f"{_unwrapped(chosen)}." if chosen else ""
     weights = {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
-    if not weights:
+    if chosen and not weights:
         raise CheckpointError(
             f"{origin} has no weights under '{chosen}'. Set policy.weights to one of: "
             f"{_listed(repr(name) for name in sets)}."
@@ -42,24 +48,18 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
 
 
-def _flattened(content: Any, prefix: str = "") -> Tensors:
-    if isinstance(content, torch.Tensor):
-        return {_unwrapped(prefix.removesuffix(".")): content}
+def _flattened(content: Any, holder: str = "") -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Each tensor's dotted name, the name of the mapping that holds it, and the tensor."""
     children = enumerate(content) if isinstance(content, list | tuple) else ()
-    flat: Tensors = {}
     for key, value in content.items() if isinstance(content, Mapping) else children:
-        inner = _flattened(value, f"{prefix}{key}.")
-        if clash := flat.keys() & inner.keys():
-            raise CheckpointError(
-                f"Two tensors are called '{min(clash)}' once `module.` and `_orig_mod.` are "
-                "dropped. Save one set of weights on its own."
-            )
-        flat |= inner
-    return flat
+        if isinstance(value, torch.Tensor):
+            yield _unwrapped(f"{holder}{key}"), holder, value
+        else:
+            yield from _flattened(value, f"{holder}{key}.")
 
 
 def _weight_sets(stored: Tensors, wanted: Collection[str]) -> list[str]:
-    """The prefixes under which more than half as many of the model's tensors lie as under any."""
+    """The prefixes that hold the model's tensors, leaving out chance matches of a few names."""
     counts: dict[str, int] = {}
     for key in stored:
         parts = key.split(".")
@@ -71,14 +71,18 @@ def _weight_sets(stored: Tensors, wanted: Collection[str]) -> list[str]:
     return [prefix for prefix, count in counts.items() if 2 * count > max(counts.values())]
 
 
-def _only_set(sets: list[str], stored: Tensors, origin: str) -> str:
+def _only_set(sets: list[str], holders: Mapping[str, str], origin: str) -> str:
+    """Choose for the user only where nothing that could matter is passed over."""
     if not sets:
         return ""
-    averaged = any(_EMA.search(key) for key in stored if not key.startswith(sets[0]))
-    if len(sets) > 1 or averaged:
-        others = " It also holds EMA weights that don't fit the model." if len(sets) == 1 else ""
+    prefix = f"{sets[0]}." if sets[0] else ""
+    used = {holder for key, holder in holders.items() if key.startswith(prefix)}
+    rest = [key for key in holders if not key.startswith(prefix)]
+    passed_over = [key for key in rest if holders[key] in used or _EMA.search(key)]
+    if len(sets) > 1 or passed_over:
+        beside = f" Beside the model's are {_listed(passed_over, 3)}." if len(sets) == 1 else ""
         raise CheckpointError(
-            f"{origin} holds more than one set of weights.{others} Choose with policy.weights: "
+            f"{origin} holds more than one set of weights.{beside} Choose with policy.weights: "
             f"{' or '.join(repr(name) for name in sets)}."
         )
     return sets[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import zlib
 from typing import Any
 
 import mujoco
@@ -49,6 +50,7 @@ class Simulation:
         self._pristine_look = self._look = b"".join(self._visual_bytes)
         self._edits: dict[str, np.ndarray] = {}
         self._warning_counts = data.warning.number
+        self.assets_checksum = 0
 
     def model_hash(self) -> str:
         compiled = np.zeros(mujoco.mj_sizeModel(self._pristine), np.uint8)
@@ -64,13 +66,17 @@ class Simulation:
         _copy_struct(self.model.vis.headlight, self._pristine.vis.headlight)
         self._look, self._edits = self._pristine_look, {}
 
+    def refresh_assets(self) -> None:
+        """OpenGL keeps a copy of textures, meshes and terrain, which a reset may have redrawn."""
+        checksum = 0
+        for asset in (self.model.tex_data, self.model.mesh_vert, self.model.hfield_data):
+            checksum = zlib.crc32(asset, checksum)
+        if checksum != self.assets_checksum:
+            self.assets_checksum = checksum
+            self.cameras.close()
+
     def check_stable(self) -> None:
-        """MuJoCo answers an unstable state by resetting itself, which could pass for progress."""
-        if not any(self._warning_counts.tolist()):
-            return
-        for warning in _UNSTABLE:
-            if self._warning_counts[warning.value]:
-                raise DivergedError(f"The physics diverged ({warning.name}).")
+        check_stable(self._warning_counts)
 
     def snapshot(self) -> Snapshot:
         """Positions, and each visual model field that has been edited in this episode."""
@@ -97,6 +103,20 @@ class Simulation:
         mujoco.mj_fwdPosition(self.model, self.data)
 
 
+def check_stable(warning_counts: np.ndarray) -> None:
+    """MuJoCo answers an unstable state by resetting itself, which could pass for progress."""
+    if any(warning_counts.tolist()):
+        for warning in _UNSTABLE:
+            if warning_counts[warning.value]:
+                raise DivergedError(f"The physics diverged ({warning.name}).")
+
+
+def unwatched_data(env: Env) -> list[mujoco.MjData]:
+    """The MuJoCo data of an environment that steps it without a Simulation."""
+    attributes = () if simulation_of(env) else getattr(env, "__dict__", {}).values()
+    return [value for value in attributes if isinstance(value, mujoco.MjData)]
+
+
 def simulation_of(env: Env) -> Simulation | None:
     simulation = getattr(env, "simulation", None)
     return simulation if isinstance(simulation, Simulation) else None
@@ -106,7 +126,7 @@ def start_hash(env: Env) -> str:
     """Identifies the state of an environment that has just been reset."""
     arrays = list(env.read(sorted(env.spec.state)).values())
     if simulation := simulation_of(env):
-        arrays.append(simulation.data.qvel)
+        arrays += [simulation.data.qvel, np.array(simulation.assets_checksum)]
     if isinstance(env, Replayable):
         arrays += [value for _, value in sorted(env.snapshot().items())]
     content = b"".join(np.asarray(array).tobytes() for array in arrays)

@@ -36,7 +36,6 @@ class MujocoTask(ABC):
     def __init__(self) -> None:
         self.model = self.load_model()
         self.data = mujoco.MjData(self.model)
-        self._substeps = _substeps(self.control_hz, self.model.opt.timestep)
         keyframes = [self.model.key(index).name for index in range(self.model.nkey)]
         if self.keyframe is not None and self.keyframe not in keyframes:
             raise EnvError(
@@ -110,6 +109,8 @@ class MujocoTask(ABC):
             mujoco.mj_resetDataKeyframe(self.model, self.data, self.model.key(self.keyframe).id)
         mujoco.mj_forward(self.model, self.data)
         self.initialize(np.random.default_rng(seed))
+        self._substeps = _substeps(self.control_hz, self.model.opt.timestep)
+        self.simulation.refresh_assets()
         mujoco.mj_forward(self.model, self.data)
         return StepResult(success=self.success())
 

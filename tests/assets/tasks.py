@@ -1,5 +1,6 @@
 """Small environments, written as a user would write them."""
 
+import mujoco
 import numpy as np
 
 from roboeval import EnvSpec, MujocoTask, StepResult
@@ -40,6 +41,32 @@ class Unstable(Slider):
 
     def success(self):
         return self.data.time > 0
+
+
+class Bare:
+    """Steps MuJoCo by itself, with a goal that MuJoCo's own reset would reach."""
+
+    spec = EnvSpec(state={"qpos": (2,)}, action_dim=2, control_hz=500, max_steps=5)
+    render = None
+
+    def __init__(self):
+        self.model = Slider().model
+        self.data = mujoco.MjData(self.model)
+
+    def reset(self, seed):
+        mujoco.mj_resetData(self.model, self.data)
+        self.data.qpos[:] = 1
+
+    def step(self, action):
+        self.data.ctrl[:] = action
+        mujoco.mj_step(self.model, self.data)
+        return StepResult(0.0, not self.data.qpos.any())
+
+    def read(self, keys):
+        return {"qpos": self.data.qpos}
+
+    def close(self):
+        pass
 
 
 class Counter:

@@ -29,7 +29,7 @@ def read(content):
     ],
 )
 def test_f8_other_spellings_give_the_same_config(saved):
-    expected = {"episodes": 10, "camera": ("caméra",), "video_fps": 0.001}
+    expected = {"episodes": 10, "camera": ("caméra",), "no_video": False, "video_fps": 0.001}
     assert read(saved) == expected | {"env_kwargs": {"gain": 0.001}}
 
 
@@ -45,6 +45,9 @@ def test_f8_other_spellings_give_the_same_config(saved):
         ("video_size: 640", "WIDTHxHEIGHT"),
         ("video_size: 9000x9000", "4096"),
         ("video_fps: .nan", "finite"),
+        ("policy: {action: {clip: [1, -1]}}", "lower bound first"),
+        ("policy: {action: {normalize: {min: 1, max: -1}}}", "min can't be above max"),
+        ("env_kwargs: {reach: .inf}", "finite"),
         ("- episodes", "key: value"),
         ("{stop_on_success: true, success_rule: final}", "Drop one"),
         (CLEAN.encode("latin-1"), "Save it as UTF-8"),
@@ -74,3 +77,10 @@ def test_the_stored_config_repeats_the_run():
     again = rollout(config=write_yaml("again.yaml", **first.manifest.config))
     assert again.episodes == first.episodes
     assert again.manifest.config == first.manifest.config
+
+
+def test_what_a_higher_layer_implies_wins_too():
+    write_onnx("p.onnx", ECHO)
+    write_yaml("roboeval.yaml", env="demo-transfer", no_video=True)
+    run = rollout("p.onnx", policy={"env": COUNTER}, camera="eye", episodes=1, video_size="16x16")
+    assert (run.path / "ep00/rollout_eye.mp4").exists()

@@ -2,12 +2,13 @@
 
 import random
 import time
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
 
-from roboeval import RoboevalError, rollout
+from roboeval import RoboevalError, StepResult, rollout
 from tests.assets import models, tasks
 from tests.support import COUNTER, SLIDER, Scripted, actions, read_json, trajectory, write_onnx
 
@@ -180,3 +181,31 @@ def test_a_policy_that_does_not_reset_is_reported():
     policy = Scripted(lambda _: np.full((1, 2), next(calls)))
     run = rollout(policy, env=COUNTER, episodes=1, no_video=True)
     assert any("After a reset" in warning for warning in run.manifest.warnings)
+
+
+def test_a_nested_queue_of_observations_is_reset_and_returned_empty():
+    class Smoothing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queues = {"state": deque(maxlen=4)}
+
+        def forward(self, state):
+            self.queues["state"].append(state)
+            return torch.stack(list(self.queues["state"])).mean(dim=0)
+
+    module = Smoothing()
+    run = rollout(module, env=COUNTER, episodes=2, no_video=True)
+    assert actions(run, 1)[:2].tolist() == [[0, 1], [0.5, 1]]
+    assert run.manifest.config["policy"]["stateful"]
+    assert not module.queues["state"]
+
+
+@pytest.mark.parametrize(
+    ("result", "said"),
+    [((0, 0.0, False, False, {}), "not a roboeval.StepResult"), (StepResult(None), "one number")],
+)
+def test_a_wrong_step_result_is_bad_input(monkeypatch, result, said):
+    monkeypatch.setattr(tasks.Counter, "step", lambda *_: result)
+    monkeypatch.setattr("roboeval.engine.rig.make_env", lambda *_: tasks.Counter())
+    with pytest.raises(RoboevalError, match=said):
+        rollout(Scripted(), env=COUNTER)

@@ -97,6 +97,12 @@ def test_s4_divergence_is_never_a_success():
     assert (episode.status, episode.success) == ("diverged", False)
 
 
+def test_s4_also_where_the_environment_steps_mujoco_itself():
+    policy = Scripted(lambda _: np.full((1, 2), 9e9))
+    run = rollout(policy, env=SLIDER.replace(":Slider", ":Bare"), episodes=1)
+    assert (run.episodes[0].status, run.success_rate) == ("diverged", 0)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("clip", [None, [-1, 1]])
 def test_s5_a_non_finite_action_reaches_nothing(poison, clip):

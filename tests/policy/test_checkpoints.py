@@ -69,8 +69,26 @@ def test_c4_ema_or_raw_must_be_chosen(model, refused):
 
 def test_c4_ema_in_another_layout_is_not_passed_over(model, refused):
     shadow = [parameter.detach() for parameter in model.parameters()]
-    torch.save({"model": model.state_dict(), "ema": {"shadow_params": shadow}}, "p.pt")
-    assert "EMA" in refused("rollout", "--ckpt", "p.pt")
+    torch.save({"model": model.state_dict(), "model_ema": {"shadow_params": shadow}}, "p.pt")
+    assert "model_ema.shadow_params" in refused("rollout", "--ckpt", "p.pt")
+
+
+def test_c1_the_rest_of_a_wrapper_is_not_passed_over(model, refused):
+    torch.save(prefixed(model, "policy.") | {"normalizer.mean": torch.ones(2)}, "p.pt")
+    assert "normalizer.mean" in refused("rollout", "--ckpt", "p.pt")
+    assert_runs_as(model, "p.pt", policy={"weights": "policy"})
+
+
+def test_each_training_run_imports_its_own_helpers():
+    code = "import torch, gain\nclass Net(torch.nn.Module):\n"
+    code += "    def forward(self, x): return 0 * x + gain.G"
+    Path("gain.py").write_text("G = 0")
+    for gain in (1, 2):
+        folder = write_yaml(f"runs/{gain}x/roboeval.yaml", policy={"factory": "net:Net"}).parent
+        (folder / "net.py").write_text(code)
+        (folder / "gain.py").write_text(f"G = {gain}")
+        torch.save({}, folder / "p.pt")
+        assert actions(rollout(folder / "p.pt", env=COUNTER, no_video=True))[0, 0] == gain
 
 
 @pytest.mark.parametrize(

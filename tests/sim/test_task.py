@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import mujoco
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,7 +29,36 @@ def test_e7_fifty_steps_at_50_hz_are_one_second(task):
 
 def test_e7_a_rate_that_the_timestep_cannot_make_is_refused():
     with pytest.raises(RoboevalError, match=r"30 Hz.*0\.002 s"):
-        Slider(control_hz=30)
+        Slider(control_hz=30).reset(0)
+
+
+def test_e7_a_timestep_changed_by_the_task_is_respected():
+    task = Slider()
+    task.model.opt.timestep = 0.0005
+    task.reset(0)
+    task.step(np.zeros(2))
+    assert task.data.time == pytest.approx(0.02)
+
+
+def test_e2_a_texture_painted_at_reset_is_the_one_drawn():
+    class Painted(Slider):
+        def load_model(self):
+            return mujoco.MjModel.from_xml_string(
+                """<mujoco>
+                <asset><texture type="skybox" builtin="flat" width="8" height="8"/></asset>
+                <worldbody><camera name="sky"/></worldbody></mujoco>"""
+            )
+
+        def initialize(self, rng):
+            self.model.tex_data[:] = self.shade = rng.integers(20, 250)
+
+        def success(self):
+            return None
+
+    with closing(Painted()) as task:
+        for seed in (0, 1):
+            task.reset(seed)
+            assert task.render("sky", (8, 8)).mean() == pytest.approx(task.shade, abs=1)
 
 
 def test_e7_a_checkpoint_of_another_rate_is_refused():
