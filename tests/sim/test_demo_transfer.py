@@ -93,6 +93,7 @@ def test_the_final_checkpoint_succeeds_and_needs_its_camera():
 
     blind = Blind()
     blind.load_state_dict(load_file(DEMO_FOLDER / "step83124.safetensors"))
-    blanked = rollout(blind, policy=seeing.manifest.config["policy"], episodes=30, **QUICK)
+    blanked = rollout(blind, policy=seeing.manifest.config["policy"], episodes=100, **QUICK)
+    print(f"seeing {seeing.success_rate:.0%}, blanked {blanked.success_rate:.0%}")
     assert seeing.success_rate >= 0.85
     assert blanked.success_rate <= 0.3

@@ -1,4 +1,4 @@
-"""Trains the demo policy from nothing: `python -m tools.demo_policy.train`."""
+"""Trains the demo policy from nothing and bundles it: `python -m tools.demo_policy.train`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import save_file
 from tqdm import trange
 
+from roboeval.config.policy_spec import SPEC_KEY
 from roboeval.demo.network import HORIZON, IMAGE_SIZE, DemoNetwork
+from tools.demo_policy.bundle import bundle
 from tools.demo_policy.demonstrations import CAMERA, Demonstrations, record
 
 LAST_STEP = 83_124
-SNAPSHOTS = (500, 1_000, 2_000, 3_000, 5_000, 10_000, 20_000, 40_000, LAST_STEP)
+SNAPSHOTS = (5_000, 20_000, LAST_STEP)
 BATCH = 32
 PIXELS = {"mean": 0.4, "std": 0.25}
 LEAST_STD = np.array([0.1] * 6 + [0.015] + [0.1] * 6 + [0.015])
@@ -42,7 +44,7 @@ def describe(mean: np.ndarray, std: np.ndarray) -> dict:
 def train(data: Demonstrations, out: Path) -> None:
     torch.manual_seed(0)
     mean, std = data.qpos.mean(axis=0), np.maximum(data.qpos.std(axis=0), LEAST_STD)
-    metadata = {"roboeval_spec": json.dumps(describe(mean, std))}
+    metadata = {SPEC_KEY: json.dumps(describe(mean, std))}
     frames = torch.from_numpy(data.frames)
     qpos = torch.from_numpy((data.qpos - mean) / std).float()
     chunks = torch.from_numpy((data.chunks - mean) / std).float()
@@ -79,6 +81,8 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # A sharp softmax is full of denormals, which are slow.
     train(record(arguments.episodes), arguments.out)
+    for step in SNAPSHOTS:
+        bundle(arguments.out / f"step{step}.safetensors")
 
 
 if __name__ == "__main__":
