@@ -55,10 +55,10 @@ def command(start: tuple[str, ...], episodes: int, flags: list[str], long: bool)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=["no video", "video"])
     given = parser.parse_args()
-    for title, episodes, flags in (("no video", 10, ["--no-video"]), ("video", 2, [])):
+    for title, episodes, flags in (("no video", 10, ["--no-video"]), ("video", 1, [])):
         if given.only not in (None, title):
             continue
         contenders = {

@@ -1,4 +1,4 @@
-"""The two references for the demo, written against MuJoCo and ONNX Runtime directly.
+"""The two references for the demo, each a plain loop.
 
 usual: on every step, draw the policy's camera and the filmed one, preprocess, and encode inline.
 floor: only bare physics, consumed frames, model calls, and the video's frames with their encoding.
@@ -20,6 +20,7 @@ import numpy as np
 import onnxruntime
 
 from roboeval.policy.checkpoint import DEMO_FOLDER
+from roboeval.sim.cameras import Cameras
 from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.encoder import Encoder
 
@@ -35,17 +36,18 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
     pixels = spec["inputs"]["image"]["normalize"]
     task = DemoTransfer()
     model, data = task.model, task.data
-    # The scene's own settings are the ones that roboeval's `fast` videos have.
-    eye, film = mujoco.Renderer(model, 96, 96), mujoco.Renderer(model, 480, 640)
-
-    def draw(renderer: mujoco.Renderer, camera: str) -> np.ndarray:
-        renderer.update_scene(data, camera)
-        return renderer.render()
+    # roboeval's own drawing, which is a little quicker than mujoco.Renderer's.
+    eye, film = Cameras(model, data), Cameras(model, data)
+    film.quality = "fast"
 
     def play(encoder: Encoder | None) -> None:
         for step in range(steps):
             if usual or step % 8 == 0:
-                image = draw(eye, "top").transpose(2, 0, 1)[None].astype(np.float32, order="C")
+                image = (
+                    eye.render("top", (96, 96))
+                    .transpose(2, 0, 1)[None]
+                    .astype(np.float32, order="C")
+                )
                 image = (image / 255 - pixels["mean"]) / pixels["std"]
                 qpos = ((task.observe()["qpos"] - mean) / std)[None].astype(np.float32)
             if step % 8 == 0:
@@ -56,7 +58,7 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
                 data.ctrl[:] = chunk[step % 8]
                 mujoco.mj_step(model, data, 4)
             if encoder and (usual or step % 2):
-                encoder.write(draw(film, "front"))
+                encoder.write(film.render("front", (640, 480)))
 
     for seed in range(episodes):
         task.reset(seed)
