@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from roboeval.analysis.comparison import compare
     from roboeval.config.env_spec import EnvSpec
     from roboeval.config.policy_spec import PolicySpec
     from roboeval.config.rollout import RolloutConfig
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from roboeval.policy.protocol import Policy
     from roboeval.sim.env import Env, StepResult
     from roboeval.sim.task import MujocoTask
-    from roboeval.store.run import Run, load_run
+    from roboeval.store.reading import load_run
+    from roboeval.store.run import Run
 
 __all__ = [
     "Env",
@@ -26,6 +28,7 @@ __all__ = [
     "RolloutConfig",
     "Run",
     "StepResult",
+    "compare",
     "load_run",
     "rollout",
 ]
@@ -40,7 +43,8 @@ _MODULES = {
     "RolloutConfig": "config.rollout",
     "Run": "store.run",
     "StepResult": "sim.env",
-    "load_run": "store.run",
+    "compare": "analysis.comparison",
+    "load_run": "store.reading",
     "rollout": "engine.runner",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 
@@ -31,6 +32,10 @@ class RenderError(RoboevalError):
 
 class RunFolderError(RoboevalError):
     """A run folder or an archive can't be read or written."""
+
+
+class DamagedArchiveError(RunFolderError):
+    """A file in an archive isn't what its checksum says."""
 
 
 class RunFailedError(RoboevalError):
@@ -73,3 +78,8 @@ def users_traceback(error: BaseException) -> str:
     while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.tb_next
     return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
+
+
+def printable(text: str) -> str:
+    """Without the control characters that could redraw a terminal or break a table's row."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)

@@ -11,11 +11,13 @@ import onnx
 import onnx.parser
 import yaml
 
-from roboeval import PolicySpec
+from roboeval import PolicySpec, rollout
+from roboeval.store.summary import Artifacts, EpisodeSummary, RolloutSummary
 
 ROOT = Path(__file__).parent.parent
 ASSETS = ROOT / "tests" / "assets"
 SLIDER, UNSTABLE, COUNTER = (f"{ASSETS}/tasks.py:{n}" for n in ("Slider", "Unstable", "Counter"))
+LOTTERY = f"{ASSETS}/tasks.py:Lottery"
 CHUNKER = f"{ASSETS}/models.py:Chunker"
 
 
@@ -83,3 +85,32 @@ def read_video(path):
 def python(*arguments, **kwargs):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **kwargs)
+
+
+def counter_run(wins, episodes=10, name="step1", out=None, **options):
+    """A real run in which exactly the seeds in `wins` succeed."""
+    checkpoint = write_onnx(Path("runs/x", f"{name}.onnx"), ECHO)
+    kwargs = options.pop("env_kwargs", {})
+    Path("wins.json").write_text(json.dumps(list(wins)))
+    options = {"no_video": True} | options
+    return rollout(
+        checkpoint, env=LOTTERY, env_kwargs=kwargs, episodes=episodes, out=out, **options
+    )
+
+
+def legacy_run(folder, max_rewards, step_ms=2.0):
+    """Only `epNN/rollout_summary.json`, with paths on some other machine."""
+    for index, best in enumerate(max_rewards):
+        steps = 10 + index
+        times = np.full((steps, 5), step_ms * (1 + index))
+        episode = EpisodeSummary.of(np.array([best], float), times, np.arange(steps) % 8 == 0)
+        summary = RolloutSummary.of([episode], Artifacts(output_dir="/data/gone"))
+        file = Path(folder, f"ep{index:02d}", "rollout_summary.json")
+        file.parent.mkdir(parents=True)
+        file.write_text(summary.model_dump_json(indent=2))
+    return Path(folder)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}

@@ -8,8 +8,15 @@ import sys
 
 import typer
 
-from roboeval.cli import render, rollout
-from roboeval.errors import RoboevalError, RunFailedError, UserCodeError, users_traceback
+from roboeval.cli import archive, compare, render, report, restore, rollout, verify
+from roboeval.cli import list as list_runs
+from roboeval.errors import (
+    DamagedArchiveError,
+    RoboevalError,
+    RunFailedError,
+    UserCodeError,
+    users_traceback,
+)
 
 app = typer.Typer(
     help="Evaluate robot policies in MuJoCo.",
@@ -20,8 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("rollout")(rollout.command)
-app.command("render")(render.command)
+for module in (rollout, compare, report, list_runs, render, archive, verify, restore):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
 class _AboveProgressBars(logging.Handler):
@@ -45,7 +52,12 @@ def run(arguments: list[str] | None = None) -> int:
         return int(end.code or 0)
     except RoboevalError as error:
         _report(error)
-        return 1 if isinstance(error, RunFailedError) else 2
+        return 1 if isinstance(error, RunFailedError | DamagedArchiveError) else 2
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 2
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -26,6 +26,13 @@ VideoQuality = Annotated[
     str | None,
     Option(metavar="auto|fast|native|high", help="auto is fast without a GPU, else high."),
 ]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+SuccessReward = Annotated[
+    float | None, Option(metavar="R", help="Success is a step with a reward of at least R.")
+]
+EmbedVideos = Annotated[
+    bool, Option("--embed-videos", help="Put the videos inside the report, to send it alone.")
+]
 
 
 def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -6,15 +6,17 @@ import os
 from pathlib import Path
 
 from tabulate import tabulate
+from tqdm import tqdm
 
 from roboeval.store.run import Run
+from roboeval.store.score import Score, describe_rule
 from roboeval.store.timing import PHASES, TimingSummary
-
-_RULES = {"any": "goal met at any step", "final": "goal met at the final step"}
 
 
 def describe_run(run: Run) -> str:
     manifest, summary = run.manifest, run.summary
+    assert manifest is not None
+    assert summary is not None
     config, provenance = manifest.config, manifest.provenance
     rewards = summary.episode_rewards
     facts = {
@@ -22,7 +24,7 @@ def describe_run(run: Run) -> str:
         "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
-        "success": _success(run),
+        "success": _success(run.score, config["success_rule"]),
         "not ok": ", ".join(
             f"{n} {kind}" for kind, n in run.score.statuses.items() if kind != "ok"
         ),
@@ -44,14 +46,17 @@ def short_path(path: str | Path) -> str:
     return os.path.relpath(path) if inside else str(path)
 
 
-def _success(run: Run) -> str:
-    score = run.score
+def size_text(size: int) -> str:
+    return str(tqdm.format_sizeof(size, "B"))
+
+
+def _success(score: Score, rule: str) -> str:
     if score.success_rate is None:
         return "unknown: the environment gives no success signal"
     interval = "no interval, as the episodes are identical"
     if score.success_ci95:
         interval = "95% interval {:.1%} to {:.1%}".format(*score.success_ci95)
-    rule = _RULES[run.manifest.config["success_rule"]]
+    rule = describe_rule(rule)
     return f"{score.successes}/{score.episodes} = {score.success_rate:.1%}, {interval} ({rule})"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import platform
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from roboeval.engine.rig import Rig
 from roboeval.engine.threads import usable_cores
 from roboeval.sim import gl
 from roboeval.sim.simulation import simulation_of
+from roboeval.store.files import sha256_of
 from roboeval.store.manifest import Provenance
 
 _PACKAGES = (
@@ -46,7 +46,7 @@ def provenance_of(rig: Rig) -> Provenance:
 
 
 def _file_hash(reference: str) -> str:
-    return hashlib.sha256(Path(reference.rpartition(":")[0]).read_bytes()).hexdigest()
+    return sha256_of(Path(reference.rpartition(":")[0]))
 
 
 def _versions() -> dict[str, str]:

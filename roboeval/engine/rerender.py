@@ -18,7 +18,7 @@ from roboeval.sim.env import Env, Replayable
 from roboeval.sim.simulation import simulation_of
 from roboeval.store import layout
 from roboeval.store.manifest import Manifest
-from roboeval.store.run import load_run
+from roboeval.store.reading import load_run
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,10 @@ def render_run(
 ) -> list[Path]:
     """Film `options["camera"]` for these episodes, or all, and return the new files."""
     run = load_run(path)
+    if run.manifest is None or not (run.path / layout.MANIFEST).is_file():
+        raise RunFolderError(
+            f"{path} can't be filmed. Give a run folder that roboeval wrote, outside any archive."
+        )
     changes = options | {"no_video": False}
     config = validated(RolloutConfig, run.manifest.config | changes, "Bad option")
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:

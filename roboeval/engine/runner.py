@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from roboeval.errors import RoboevalError, RunFailedError
 from roboeval.sim.env import Replayable
 from roboeval.store import layout
 from roboeval.store.files import write_record
+from roboeval.store.lock import writing
 from roboeval.store.manifest import Manifest
 from roboeval.store.run import Run
 from roboeval.store.score import Score, doubts
@@ -45,11 +46,12 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
         if request.config.out:
             layout.check_unused(request.config.out)
         rig = Rig(request.source, request.config)
-    with closing(rig):
+    with closing(rig), ExitStack() as held:
         wall_time["warm_up"] = rig.warm_up.seconds
         wall_time["setup"] -= rig.warm_up.seconds
         manifest = _new_manifest(request, rig, warnings)
         folder = _new_folder(request, rig, manifest)
+        held.enter_context(writing(folder))
         write_record(folder / layout.MANIFEST, manifest)
         status = "failed"
         try:

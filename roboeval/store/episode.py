@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Mapping
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -16,6 +15,7 @@ from roboeval.store import layout
 from roboeval.store.files import Record, atomic, read_json, write_record
 from roboeval.store.summary import Artifacts, EpisodeSummary, RolloutSummary
 from roboeval.store.timing import PHASES
+from roboeval.store.zips import DAMAGE
 
 Status = Literal["ok", "invalid_action", "diverged", "timeout", "error"]
 STEP_KEYS = ("action", "reward", "forward")
@@ -73,7 +73,7 @@ def read_trajectory(folder: Traversable) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, *DAMAGE) as error:
         raise RunFolderError(f"Can't read {path}: {first_line(error)}") from None
 
 

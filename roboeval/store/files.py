@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from pydantic_core import from_json
 
 from roboeval.config.base import Model, describe_faults
 from roboeval.errors import RunFolderError
+from roboeval.store.zips import DAMAGE
 
 
 class Record(BaseModel):
@@ -46,7 +48,9 @@ def read_json(path: Traversable) -> Any:
     try:
         return from_json(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise RunFolderError(f"Can't read {path}: {error.strerror}.") from None
+        raise RunFolderError(f"Can't read {path}: {error.strerror or 'it is missing'}.") from None
+    except DAMAGE as error:
+        raise RunFolderError(f"{path} is damaged: {error}.") from None
     except UnicodeDecodeError:
         raise RunFolderError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
@@ -58,8 +62,13 @@ def parse_record(model: type[Model], data: Any, origin: object) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         fault = describe_faults(error, most=1)
-        raise RunFolderError(f"{origin} isn't a valid {model.__name__}: {fault}") from None
+        raise RunFolderError(f"{origin} can't be read: {fault}") from None
 
 
 def read_record(model: type[Model], path: Traversable) -> Model:
     return parse_record(model, read_json(path), path)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,19 +1,23 @@
-"""A run, read back from its folder."""
+"""The results of one rollout, wherever they were read from."""
 
 from __future__ import annotations
 
-import os
+import contextlib
+import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
-from roboeval.errors import RunFolderError
-from roboeval.store import layout
+from roboeval.store import foreign, layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import read_record
-from roboeval.store.manifest import Manifest, read_manifest
+from roboeval.store.lock import is_locked
+from roboeval.store.manifest import Manifest
 from roboeval.store.score import Score
 from roboeval.store.summary import Artifacts, RolloutSummary, mean_of
+from roboeval.store.timing import TimingSummary
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,16 @@ class Run:
     """The results of one rollout."""
 
     path: Path
+    """Inside an archive, the archive's path followed by the run's name."""
     episodes: tuple[Episode, ...] = field(repr=False)
-    manifest: Manifest = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)
+    """`run.json`. None for files that roboeval didn't write."""
+    folder: Traversable | None = field(default=None, repr=False, compare=False)
+    """What holds the episodes' folders, on disk or in an archive."""
+    _timings: tuple[TimingSummary, ...] = field(default=(), repr=False, compare=False)
+    _summaries: tuple[Traversable, ...] = field(default=(), repr=False, compare=False)
+    gaps: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """Signs that episodes are missing."""
 
     @cached_property
     def score(self) -> Score:
@@ -41,21 +53,52 @@ class Run:
     def avg_reward(self) -> float | None:
         return mean_of(episode.reward for episode in self.episodes)
 
+    @property
+    def label(self) -> str:
+        if self.manifest:
+            return self.manifest.checkpoint.label
+        generic = self.path.name in (layout.SUMMARY, foreign.EVAL_INFO)
+        name = self.path.parent.name if generic else self.path.name
+        return name if self.step is None else f"step{self.step}"
+
+    @property
+    def step(self) -> int | None:
+        """The checkpoint's training step."""
+        if self.manifest:
+            return self.manifest.checkpoint.step
+        names = (self.path.name, self.path.parent.name, self.path.parent.parent.name)
+        matches = (re.match(r"rollout-step(\d+)(-|$)", name) for name in names)
+        return next((int(match[1]) for match in matches if match), None)
+
+    @property
+    def status(self) -> str:
+        """As in `run.json`, but `interrupted` for a run whose process was killed."""
+        if self.manifest is None:
+            return "imported"
+        killed = self.manifest.status == "running" and not is_locked(self.path)
+        return "interrupted" if killed else self.manifest.status
+
+    @property
+    def summary(self) -> RolloutSummary | None:
+        """`rollout_summary.json`, read anew each time. None for LeRobot's results."""
+        parts = [read_record(RolloutSummary, file) for file in self._summaries]
+        if len(parts) <= 1:
+            return next(iter(parts), None)
+        return RolloutSummary.of([each for part in parts for each in part.episodes], Artifacts())
+
     @cached_property
-    def summary(self) -> RolloutSummary:
-        folders = (self.path / layout.episode_name(episode.index) for episode in self.episodes)
-        parts = [read_record(RolloutSummary, folder / layout.SUMMARY) for folder in folders]
-        return RolloutSummary.of([part.episodes[0] for part in parts], Artifacts())
+    def timing(self) -> TimingSummary | None:
+        """The five phases, pooled over all steps."""
+        unread = () if self._timings else self._summaries
+        parts = self._timings or [foreign.read_totals(file).timing_summary for file in unread]
+        return TimingSummary.pooled(parts) if parts else None
 
-
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Read a run folder."""
-    folder = Path(os.path.abspath(path))
-    if not (folder / layout.MANIFEST).is_file():
-        raise RunFolderError(f"{folder} isn't a run folder: it has no {layout.MANIFEST}.")
-    return Run(folder, read_episodes(folder), read_manifest(folder))
-
-
-def read_episodes(folder: Path) -> tuple[Episode, ...]:
-    files = folder.glob(f"ep*/{layout.EPISODE}")
-    return tuple(sorted((read_record(Episode, file) for file in files), key=lambda e: e.index))
+    @property
+    def started_at(self) -> datetime:
+        """For files that don't say: the time in the folder's name, or of its last change."""
+        if self.manifest:
+            return self.manifest.started_at
+        with contextlib.suppress(ValueError):
+            return datetime.strptime(self.path.name[-15:], "%Y%m%d-%H%M%S").astimezone()
+        on_disk = next(path for path in (self.path, *self.path.parents) if path.exists())
+        return datetime.fromtimestamp(on_disk.stat().st_mtime).astimezone()

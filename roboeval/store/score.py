@@ -68,3 +68,7 @@ def doubts(episodes: Sequence[Episode]) -> list[str]:
     if solved := sum(bool(episode.success_at_reset) for episode in episodes):
         found.append(f"The goal was already met at reset in {solved} of {len(episodes)} episodes.")
     return found
+
+
+def describe_rule(rule: str) -> str:
+    return {"any": "goal met at any step", "final": "goal met at the final step"}.get(rule, rule)

@@ -1,5 +1,8 @@
 """Small environments, written as a user would write them."""
 
+import json
+from pathlib import Path
+
 import mujoco
 import numpy as np
 
@@ -103,3 +106,11 @@ class Counter:
 
     def close(self):
         pass
+
+
+class Lottery(Counter):
+    """Succeeds on the seeds in wins.json, which stands in for what a checkpoint has learnt."""
+
+    def _result(self):
+        won = self.count > 2 and self.seed in json.loads(Path("wins.json").read_text())
+        return StepResult(1.0 + won, won if self.signal else None)

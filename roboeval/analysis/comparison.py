@@ -1,0 +1,119 @@
+"""`compare`: runs side by side, with a verdict that the data can bear."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from roboeval.analysis.differences import consequences, differing, settings_of
+from roboeval.analysis.pairs import judge
+from roboeval.analysis.results import Comparison, RunResult
+from roboeval.analysis.selection import RunSource, distinct_labels, select_runs
+from roboeval.errors import ConfigError, RunFolderError
+from roboeval.store.run import Run
+from roboeval.store.score import doubts
+from roboeval.store.summary import mean_of
+
+_MOST_STAGES = 10
+
+
+def compare(
+    *runs: RunSource | list[Any] | tuple[Any, ...], success_reward: float | None = None
+) -> Comparison:
+    """Compare each later run with the first.
+
+    Args:
+        runs: `Run`s, run folders, summary files, archives, training runs' folders or checkpoint
+            names, or a list of those.
+        success_reward: count an episode as a success if its best step's reward is at least this.
+    """
+    sources = [
+        each for item in runs for each in (item if isinstance(item, list | tuple) else [item])
+    ]
+    return compare_runs(scored_runs(sources, success_reward, at_least=2), success_reward)
+
+
+def scored_runs(
+    sources: Sequence[RunSource], success_reward: float | None, at_least: int
+) -> list[Run]:
+    runs = select_runs(sources)
+    if len(runs) < at_least:
+        raise ConfigError(f"A comparison needs {at_least} runs or more, and this is {len(runs)}.")
+    for run in runs:
+        if not run.episodes:
+            raise RunFolderError(f"{run.path} has no finished episode. Leave it out.")
+    if success_reward is None:
+        return runs
+    if not math.isfinite(success_reward):
+        raise ConfigError("--success-reward must be a finite number.")
+    return [_rescored(run, success_reward) for run in runs]
+
+
+def _rescored(run: Run, threshold: float) -> Run:
+    def reached(status: str, best: float | None) -> bool:
+        return status == "ok" and best is not None and best >= threshold
+
+    episodes = tuple(
+        each.model_copy(update={"success": reached(each.status, each.max_reward)})
+        for each in run.episodes
+    )
+    return dataclasses.replace(run, episodes=episodes)
+
+
+def compare_runs(runs: Sequence[Run], success_reward: float | None) -> Comparison:
+    labels, stages = distinct_labels(runs), _stages(runs)
+    results = [
+        _result(run, label, stages, success_reward) for run, label in zip(runs, labels, strict=True)
+    ]
+    pairs, pairing_warnings = judge(runs, labels)
+    differences = differing([settings_of(run) for run in runs])
+    warnings = [*_warnings(runs, results), *pairing_warnings, *consequences(differences)]
+    return Comparison(runs=results, pairs=pairs, differences=differences, warnings=warnings)
+
+
+def _stages(runs: Sequence[Run]) -> range:
+    best = {e.max_reward for run in runs for e in run.episodes if e.max_reward is not None}
+    staged = best and best <= set(range(_MOST_STAGES + 1))
+    return range(1, int(max(best)) + 1) if staged else range(0)
+
+
+def _result(run: Run, label: str, stages: range, success_reward: float | None) -> RunResult:
+    best = [episode.max_reward for episode in run.episodes]
+    rule = run.manifest.config["success_rule"] if run.manifest else "any"
+    rule = rule if success_reward is None else f"max reward >= {success_reward:g}"
+    method = run.manifest.timing_method if run.manifest else "unknown"
+    return RunResult(
+        **dict(run.score),
+        label=label,
+        path=str(run.path),
+        step=run.step,
+        success_rule=None if run.success_rate is None else rule,
+        avg_reward=run.avg_reward,
+        avg_max_reward=mean_of(best),
+        stages={stage: sum((each or 0) >= stage for each in best) / len(best) for stage in stages},
+        timing=run.timing,
+        timing_method=method if run.timing else None,
+    )
+
+
+def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str]:
+    for run, result in zip(runs, results, strict=True):
+        yield from (f"{result.label}: {gap}." for gap in run.gaps)
+        yield from (f"{result.label}: {doubt}" for doubt in doubts(run.episodes))
+        if faults := [f"{n} {status}" for status, n in result.statuses.items() if status != "ok"]:
+            yield f"{result.label}: {', '.join(faults)}; none of them counts as a success."
+        if run.manifest is None and result.success_rate is None:
+            uneven = len({episode.num_steps for episode in run.episodes}) > 1
+            yield (
+                f"{result.label} records no success; --success-reward R takes it from the reward."
+                + " Its episodes differ in length: if success ends them, summed reward misleads."
+                * uneven
+            )
+    if len(runs) > 1 and (
+        blind := [r.label for r, run in zip(results, runs, strict=True) if not run.manifest]
+    ):
+        yield f"No config is recorded for {', '.join(blind)}, so other differences can't be listed."
+    if len({result.timing_method for result in results} - {None}) > 1:
+        yield "Timings come from different timing methods, so no change is given between those."

@@ -1,0 +1,70 @@
+"""What else is different between runs, besides their checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from roboeval.store.run import Run
+
+EVALUATION_KEYS = (
+    *("env", "env_kwargs", "max_steps", "action_steps", "stop_on_success", "success_rule"),
+)
+"""The config keys that change what is measured, as against how much of it or how fast."""
+
+_NEVER_THE_SAME = ("ckpt", "provenance.command")
+_TASK_KEYS = ("env", "env_kwargs", "max_steps", "success_rule", "provenance.model_hash")
+_TIMING_CAUSES = {
+    "on different hardware": ("provenance.cpu", "provenance.device", "provenance.gl_renderer"),
+    "with different numbers of workers or threads": ("workers", "threads"),
+}
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    if run.manifest is None:
+        return {}
+    recorded = run.manifest.model_dump(include={"provenance", "control_hz", "timing_method"})
+    return dict(_flattened(run.manifest.config | recorded))
+
+
+def evaluation_of(run: Run) -> dict[str, Any]:
+    return {key: value for key, value in settings_of(run).items() if _under(key, EVALUATION_KEYS)}
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Runs that recorded nothing have null throughout, which isn't counted as a difference."""
+    known = [each for each in settings if each]
+    keys = dict.fromkeys(key for each in known for key in each if key not in _NEVER_THE_SAME)
+    return {
+        key: [each.get(key) for each in settings]
+        for key in keys
+        if any(each.get(key) != known[0].get(key) for each in known)
+    }
+
+
+def consequences(differences: Mapping[str, list[Any]]) -> list[str]:
+    warnings = []
+    if changed := [key for key in differences if _under(key, _TASK_KEYS)]:
+        warnings.append(
+            f"The runs weren't scored on the same task ({', '.join(changed)}), "
+            "so a difference may not be the policy's."
+        )
+    for cause, keys in _TIMING_CAUSES.items():
+        # Null is a run that had no use for the thing, such as a renderer.
+        if any(
+            len({str(v) for v in differences.get(key, ()) if v is not None}) > 1 for key in keys
+        ):
+            warnings.append(f"Timings were taken {cause}.")
+    return warnings
+
+
+def _under(key: str, roots: Sequence[str]) -> bool:
+    return any(key == root or key.startswith(f"{root}.") for root in roots)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

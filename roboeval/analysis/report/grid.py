@@ -1,0 +1,95 @@
+"""The report's grid of seeds by runs, and the videos behind it."""
+
+from __future__ import annotations
+
+import base64
+import logging
+import os
+from collections.abc import Sequence
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from roboeval.analysis.pairs import seed_of
+from roboeval.store.episode import Episode
+from roboeval.store.reading import episode_folders
+from roboeval.store.run import Run
+
+log = logging.getLogger(__name__)
+
+MAX_EMBEDDED_BYTES = 200_000_000
+
+
+def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
+    """A row for each seed, those with the most failures first."""
+    rows: dict[str, list[Episode | None]] = {}
+    for at, run in enumerate(runs):
+        for episode in run.episodes:
+            task, seed = seed_of(episode)
+            name = f"episode {episode.index}" if seed is None else f"{task} seed {seed}".strip()
+            rows.setdefault(name, [None] * len(runs))[at] = episode
+    videos = _Videos(runs, page, embed)
+    ordered = sorted(
+        rows.items(), key=lambda row: -sum(_outcome(e) in ("failure", "fault") for e in row[1])
+    )
+    return [
+        {"name": name, "cells": [e and _cell(e, videos.of(at, e)) for at, e in enumerate(episodes)]}
+        for name, episodes in ordered
+    ]
+
+
+def _outcome(episode: Episode | None) -> str:
+    if episode is None or episode.status != "ok":
+        return "fault" if episode else "absent"
+    return {True: "success", False: "failure", None: "unknown"}[episode.success]
+
+
+def _cell(episode: Episode, videos: dict[str, str]) -> dict[str, Any]:
+    return {
+        "outcome": _outcome(episode),
+        "status": episode.status,
+        "reward": float(f"{episode.reward:.5g}"),
+        "successStep": episode.success_step if episode.success else None,
+        "error": episode.error,
+        "videos": videos,
+    }
+
+
+class _Videos:
+    """Links are relative to the page. What can't be linked, in an archive, is embedded."""
+
+    def __init__(self, runs: Sequence[Run], page: Path, embed: bool) -> None:
+        self._page, self._embed, self._room = page, embed, MAX_EMBEDDED_BYTES
+        self._folders = [self._by_index(run) for run in runs]
+
+    @staticmethod
+    def _by_index(run: Run) -> dict[int, Traversable]:
+        if run.folder is None:
+            return {}
+        folders = episode_folders(run.folder)
+        if run.manifest:
+            return folders
+        summarised = [
+            each for each in folders.values() if (each / "rollout_summary.json").is_file()
+        ]
+        if len(summarised) != len(run.episodes):
+            return {0: run.folder} if len(run.episodes) == 1 else {}
+        return {each.index: folder for each, folder in zip(run.episodes, summarised, strict=True)}
+
+    def of(self, run: int, episode: Episode) -> dict[str, str]:
+        folder = self._folders[run].get(episode.index)
+        files = [file for file in folder.iterdir() if file.name.endswith(".mp4")] if folder else []
+        sources = {unquote(f.name[:-4].removeprefix("rollout_")): self._source(f) for f in files}
+        return {camera: source for camera, source in sorted(sources.items()) if source}
+
+    def _source(self, file: Traversable) -> str | None:
+        if (self._embed or not isinstance(file, Path)) and self._room > 0:
+            content = file.read_bytes()
+            self._room -= len(content)
+            if self._room > 0:
+                return f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
+            log.warning("Only the first %d MB of video are embedded.", MAX_EMBEDDED_BYTES // 10**6)
+        if isinstance(file, Path):
+            return "./" + quote(Path(os.path.relpath(file, self._page.parent)).as_posix())
+        return None

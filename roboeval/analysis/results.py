@@ -1,0 +1,76 @@
+"""What a comparison finds. `compare --json` prints exactly this."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from roboeval.store.files import Record
+from roboeval.store.timing import TimingSummary
+
+Metric = Literal["success", "reward", "max_reward"]
+
+
+class RunResult(Record):
+    label: str
+    path: str
+    step: int | None
+    episodes: int
+    successes: int | None
+    success_rate: float | None
+    success_ci95: tuple[float, float] | None
+    success_rule: str | None
+    avg_reward: float | None
+    avg_max_reward: float | None
+    statuses: dict[str, int]
+    stages: dict[int, float]
+    """Where rewards are stages: the share of episodes whose best step reached each."""
+    timing: TimingSummary | None
+    timing_method: str | None
+
+    @property
+    def unsettled(self) -> int:
+        """Episodes that failed for a reason which may not be the policy's."""
+        return self.statuses.get("error", 0) + self.statuses.get("timeout", 0)
+
+
+class Difference(Record):
+    """b minus a."""
+
+    metric: Metric
+    test: str
+    difference: float
+    difference_ci95: tuple[float, float] | None
+    p_value: float | None
+
+
+class Pair(Difference):
+    a: str
+    b: str
+    paired: bool
+    episodes_compared: tuple[int, int]
+    p_adjusted: float | None
+    verdict: Literal["a_better", "b_better", "undecided"]
+    withheld: str | None
+    """Why there can be no verdict, whatever the p-value."""
+    episodes_needed: int | None
+    """If undecided: roughly how many of each would show a difference of the size seen."""
+    reward: Difference
+    """The test of reward, whether or not the verdict rests on it."""
+    only_a_succeeds: list[int]
+    only_b_succeeds: list[int]
+    """Seeds."""
+
+
+class Comparison(Record):
+    runs: list[RunResult]
+    pairs: list[Pair]
+    """The first run against each of the others."""
+    differences: dict[str, list[Any]]
+    """Each key of config or provenance that isn't the same everywhere, with its value by run."""
+    warnings: list[str]
+
+    @property
+    def regressed(self) -> bool:
+        """Whether a later run is worse than the first, or errors leave that unknown."""
+        unsettled = any(run.unsettled for run in self.runs)
+        return unsettled or any(pair.verdict == "a_better" for pair in self.pairs)

@@ -1,0 +1,91 @@
+"""From the arguments of `compare` to runs, each with a label of its own."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from roboeval.analysis.differences import differing, evaluation_of
+from roboeval.errors import RunFolderError, suggest
+from roboeval.store.reading import load_runs, readable_runs
+from roboeval.store.run import Run
+
+RUNS = Path("runs")
+RunSource = Run | str | os.PathLike[str]
+
+
+def select_runs(sources: Sequence[RunSource]) -> list[Run]:
+    names = [each for each in sources if isinstance(each, str) and _is_a_name(each)]
+    by_name = _latest_by_name(names) if names else {}
+    runs: list[Run] = []
+    for source in sources:
+        if isinstance(source, Run):
+            runs.append(source)
+        else:
+            runs += [by_name[str(source)]] if source in by_name else load_runs(Path(source))
+    return runs
+
+
+def _is_a_name(text: str) -> bool:
+    return not (os.path.exists(text) or os.path.dirname(text) or text.endswith((".json", ".zip")))
+
+
+def _latest_by_name(names: list[str]) -> dict[str, Run]:
+    known = readable_runs(RUNS) if RUNS.is_dir() else []
+    finished = [run for run in known if run.status in ("finished", "imported")]
+    candidates = {name: [run for run in finished if _is_called(run, name)] for name in names}
+    for name, runs in candidates.items():
+        if not runs:
+            labels = dict.fromkeys(run.label for run in finished)
+            raise RunFolderError(
+                f"'{name}' is no path, and no finished run under {RUNS}/ is of a checkpoint with "
+                f"that name. {suggest(name, labels)}"
+            )
+    everything = [run for runs in candidates.values() for run in runs]
+    changed = differing([evaluation_of(run) for run in everything])
+    if changed or any(len({_origin(run) for run in runs}) > 1 for runs in candidates.values()):
+        lines = (
+            f"\n  {os.path.relpath(run.path)}  {len(run.episodes)} episodes"
+            + "".join(f", {key}={values[at]}" for key, values in changed.items())
+            for at, run in enumerate(everything)
+        )
+        raise RunFolderError(
+            "The runs with those names differ in their evaluation configs or training runs. "
+            f"Name the folders to compare:{''.join(lines)}"
+        )
+    return {name: max(runs, key=lambda run: run.started_at) for name, runs in candidates.items()}
+
+
+def _is_called(run: Run, name: str) -> bool:
+    step = re.fullmatch(r"(?:step[_-]?)?(\d+)", name)
+    return run.step == int(step[1]) if step else run.label == name
+
+
+def _origin(run: Run) -> Path:
+    path = run.manifest and run.manifest.checkpoint.path
+    return Path(path).parent if path else run.path.parent
+
+
+def distinct_labels(runs: Sequence[Run]) -> list[str]:
+    """The checkpoint's name, and where runs share it, the first thing that tells them apart."""
+    changed = differing([evaluation_of(run) for run in runs])
+    qualifiers = [
+        [
+            ", ".join(f"{key}={values[at]}" for key, values in changed.items())
+            for at in range(len(runs))
+        ],
+        [run.manifest.provenance.backend if run.manifest else "" for run in runs],
+        [run.path.parent.name for run in runs],
+        [run.path.name.removeprefix("rollout-") for run in runs],
+        [str(at + 1) for at in range(len(runs))],
+    ]
+    labels = [run.label for run in runs]
+    for label, count in Counter(labels).items():
+        sharing = [at for at, each in enumerate(labels) if each == label]
+        telling = next(q for q in qualifiers if len({q[at] for at in sharing}) == count)
+        for at in sharing if count > 1 else ():
+            labels[at] = f"{label} ({telling[at]})" if telling[at] else label
+    return labels

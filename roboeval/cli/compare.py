@@ -1,0 +1,59 @@
+"""`roboeval compare`."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from roboeval.cli import options as shared
+from roboeval.errors import ConfigError, printable
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    runs: Annotated[
+        list[str],
+        Argument(
+            metavar="RUN RUN...",
+            help="Run folders, summary files, archives, training runs or checkpoint names.",
+        ),
+    ],
+    success_reward: shared.SuccessReward = None,
+    json: shared.Json = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+    csv: Annotated[bool, Option("--csv", help="Print CSV, a row for each run.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")] = None,
+    embed_videos: shared.EmbedVideos = False,
+    fail_on_regression: Annotated[
+        bool,
+        Option("--fail-on-regression", help="Exit 1 if a later run is worse, or any had errors."),
+    ] = False,
+) -> None:
+    """Compare each later run with the first, and say whether the data can tell them apart.
+
+    \b
+    Example:
+      roboeval compare step20000 step83124 --html report.html
+    """
+    from roboeval.analysis import formats
+    from roboeval.analysis.comparison import compare_runs, scored_runs
+
+    if json + markdown + csv > 1:
+        raise ConfigError("Choose one of --json, --markdown and --csv.")
+    if embed_videos and not html:
+        raise ConfigError("--embed-videos is for a report. Add --html FILE.")
+    scored = scored_runs(runs, success_reward, at_least=2)
+    comparison = compare_runs(scored, success_reward)
+    if html:
+        from roboeval.analysis.report.page import write_report
+
+        log.info("report  %s", write_report(scored, comparison, html, embed_videos=embed_videos))
+    as_text = formats.as_markdown if markdown else formats.as_csv if csv else formats.as_text
+    print(comparison.model_dump_json(indent=2) if json else as_text(comparison))
+    for warning in comparison.warnings:
+        log.warning("%s", printable(warning))
+    raise Exit(fail_on_regression and comparison.regressed)

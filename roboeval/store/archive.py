@@ -1,0 +1,146 @@
+"""Packing runs into one ordinary zip."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from roboeval.errors import RunFolderError
+from roboeval.store.files import sha256_of
+from roboeval.store.lock import LOCK
+from roboeval.store.restore import CHECKSUMS, CHUNK, verify
+from roboeval.store.run import Run
+from roboeval.store.zips import is_plain
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Packed:
+    files: int
+    removed: int
+
+
+def archive(
+    runs: Sequence[Run], out: Path, *, videos: bool, checkpoints: bool, remove: bool
+) -> Packed:
+    """With `remove`, originals go only once the archive has been read back from the disk."""
+    out = Path(os.path.abspath(out))
+    folders = _named_folders(runs, out, remove)
+    originals = {
+        f"{name}/{file.relative_to(folder).as_posix()}": file
+        for name, folder in folders.items()
+        for file in _files_in(folder)
+        if videos or file.suffix != ".mp4"
+    }
+    extras = dict(entry for run in runs for entry in _checkpoint_files(run)) if checkpoints else {}
+    _write(out, originals | extras)
+    removed = _remove(originals, verify(out), list(folders.values())) if remove else 0
+    return Packed(len(originals | extras), removed)
+
+
+def _named_folders(runs: Sequence[Run], out: Path, remove: bool) -> dict[str, Path]:
+    if out.suffix.lower() != ".zip":
+        raise RunFolderError(f"An archive's name must end in .zip, unlike {out}.")
+    folders = []
+    for run in runs:
+        if not os.path.exists(run.path):
+            raise RunFolderError(f"{run.path} is already in an archive.")
+        if run.status == "running":
+            raise RunFolderError(f"{run.path} is still being written. Wait until it ends.")
+        if remove and run.manifest and run.manifest.status == "running":
+            raise RunFolderError(
+                f"{run.path} is still being written elsewhere, or was killed. "
+                "Finish it with --resume, or archive it without --remove."
+            )
+        folder = (run.path if run.path.is_dir() else run.path.parent).resolve()
+        if not run.path.is_dir() and run.path.name != "eval_info.json":
+            raise RunFolderError(f"{run.path} is a file. Name the run's folder.")
+        if out.resolve().is_relative_to(folder):
+            raise RunFolderError(f"The archive can't be written inside the run {folder}.")
+        folders.append(folder)
+    folders = list(dict.fromkeys(folders))
+    if len({folder.name for folder in folders}) == len(folders):
+        return {folder.name: folder for folder in folders}
+    common = os.path.commonpath([folder.parent for folder in folders])
+    return {folder.relative_to(common).as_posix(): folder for folder in folders}
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink():
+            raise RunFolderError(f"{path} is a link. Put the real file there, or remove it.")
+        if path.is_dir():
+            yield from _files_in(path)
+        elif path.is_file() and path.name != LOCK:
+            yield path
+
+
+def _checkpoint_files(run: Run) -> Iterator[tuple[str, Path]]:
+    record = run.manifest.checkpoint if run.manifest else None
+    if record is None or record.path is None or record.sha256 is None:
+        raise RunFolderError(f"{run.path} names no checkpoint file. Drop --include-checkpoint.")
+    weights = Path(record.path)
+    if not weights.is_file() or sha256_of(weights) != record.sha256:
+        raise RunFolderError(
+            f"{weights} is gone or has changed since {run.path.name}. Drop --include-checkpoint."
+        )
+    yield f"checkpoint-{record.sha256[:12]}/{weights.name}", weights
+
+
+def _write(out: Path, files: dict[str, Path]) -> None:
+    if os.path.lexists(out):
+        raise RunFolderError(f"{out} already exists. Choose another name.")
+    if odd := next((name for name in files if not is_plain(name)), None):
+        raise RunFolderError(f"{odd!r} can't be a name in an archive. Rename it.")
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as stream:
+            with zipfile.ZipFile(stream, "w") as packed:
+                sums = [f"{_add(packed, name, file)}  {name}\n" for name, file in files.items()]
+                packed.writestr(CHECKSUMS, "".join(sums), zipfile.ZIP_DEFLATED)
+            stream.flush()
+            os.fsync(stream.fileno())
+        out.touch(exist_ok=False)  # Claims the name, which a rename alone would take from anyone.
+        partial.replace(out)
+    except OSError as error:
+        raise RunFolderError(f"Can't write {out}: {error}. Nothing was removed.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _add(packed: zipfile.ZipFile, name: str, file: Path) -> str:
+    member = zipfile.ZipInfo.from_file(file, name, strict_timestamps=False)
+    # Video and floating-point numbers hardly shrink, and deflating them is slow.
+    if file.suffix in (".json", ".html", ".yaml", ".txt", ".log"):
+        member.compress_type = zipfile.ZIP_DEFLATED
+    digest = hashlib.sha256()
+    with file.open("rb") as source, packed.open(member, "w") as target:
+        while chunk := source.read(CHUNK):
+            digest.update(chunk)
+            target.write(chunk)
+    return digest.hexdigest()
+
+
+def _remove(originals: dict[str, Path], verified: dict[str, str], folders: list[Path]) -> int:
+    unchanged = [file for name, file in originals.items() if sha256_of(file) == verified[name]]
+    if len(unchanged) < len(originals):
+        changed = min(set(originals.values()) - set(unchanged))
+        raise RunFolderError(f"{changed} changed while it was archived. Nothing was removed.")
+    for file in unchanged:
+        file.unlink()
+    for folder in folders:
+        for inner, _, _ in os.walk(folder, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(inner)
+        if folder.exists():
+            log.warning("%s stays, with the files that the archive doesn't hold.", folder)
+    return len(unchanged)

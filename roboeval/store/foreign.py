@@ -1,0 +1,129 @@
+"""Results that roboeval didn't write: bare summaries, and LeRobot's `eval_info.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from importlib.resources.abc import Traversable
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from roboeval.errors import RunFolderError
+from roboeval.store.episode import Episode
+from roboeval.store.files import Record, parse_record, read_json
+from roboeval.store.timing import TimingSummary
+
+EVAL_INFO = "eval_info.json"
+
+
+class Totals(Record):
+    """The few keys of a summary that a comparison needs, which spares checking all the rest."""
+
+    num_episodes: int
+    episode_rewards: list[float]
+    episode_max_rewards: list[float | None]
+    timing_summary: TimingSummary
+
+    @model_validator(mode="after")
+    def _a_reward_for_each_episode(self) -> Self:
+        if not self.num_episodes == len(self.episode_rewards) == len(self.episode_max_rewards):
+            raise ValueError("num_episodes isn't the length of its lists of rewards.")
+        return self
+
+
+def totals_of(data: Any, file: Traversable) -> Totals:
+    if not isinstance(data, dict) or "episode_rewards" not in data:
+        raise RunFolderError(f"{file} is neither a rollout summary nor LeRobot's {EVAL_INFO}.")
+    return parse_record(Totals, data, file)
+
+
+def read_totals(file: Traversable) -> Totals:
+    return totals_of(read_json(file), file)
+
+
+def summary_episodes(totals: Sequence[Totals]) -> tuple[Episode, ...]:
+    rewards = [
+        (total, best, each.timing_summary.count if each.num_episodes == 1 else None)
+        for each in totals
+        for total, best in zip(each.episode_rewards, each.episode_max_rewards, strict=True)
+    ]
+    return tuple(
+        Episode(
+            index=index,
+            seed=None,
+            status="ok",
+            num_steps=steps,
+            success=None,
+            reward=total,
+            max_reward=best,
+        )
+        for index, (total, best, steps) in enumerate(rewards)
+    )
+
+
+class TaskEpisode(Episode):
+    """An episode of a benchmark with several tasks, which use the same seeds."""
+
+    task: str
+
+
+class _Outcome(Record):
+    sum_reward: float
+    max_reward: float
+    success: bool
+    seed: int | None = None
+
+
+class _Metrics(Record):
+    sum_rewards: list[float]
+    max_rewards: list[float]
+    successes: list[bool]
+    per_episode: list[_Outcome] | None = None
+
+    @model_validator(mode="after")
+    def _equal_lengths(self) -> Self:
+        lists = self.sum_rewards, self.max_rewards, self.per_episode or self.successes
+        if any(len(each) != len(self.successes) for each in lists):
+            raise ValueError("its lists differ in length.")
+        return self
+
+
+class _Task(Record):
+    task_group: str | None = None
+    task_id: int | str | None = None
+    metrics: _Metrics
+
+
+class EvalInfo(Record):
+    per_episode: list[_Outcome] = []
+    per_task: list[_Task] = []
+
+    def outcomes(self) -> Iterator[tuple[str, _Outcome]]:
+        if not self.per_task:
+            yield from (("", outcome) for outcome in self.per_episode)
+        for task in self.per_task:
+            metrics = task.metrics
+            rows = zip(metrics.sum_rewards, metrics.max_rewards, metrics.successes, strict=True)
+            unseeded = [_Outcome(sum_reward=s, max_reward=m, success=ok) for s, m, ok in rows]
+            name = f"{task.task_group}/{task.task_id}" if len(self.per_task) > 1 else ""
+            yield from ((name, outcome) for outcome in metrics.per_episode or unseeded)
+
+
+def is_eval_info(data: Any) -> bool:
+    return isinstance(data, dict) and ("per_episode" in data or "per_task" in data)
+
+
+def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
+    return tuple(
+        TaskEpisode(
+            task=task,
+            index=index,
+            seed=outcome.seed,
+            status="ok",
+            num_steps=None,
+            success=outcome.success,
+            reward=outcome.sum_reward,
+            max_reward=outcome.max_reward,
+        )
+        for index, (task, outcome) in enumerate(parse_record(EvalInfo, data, file).outcomes())
+    )

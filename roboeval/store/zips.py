@@ -1,0 +1,60 @@
+"""Opening a zip file that may have come from anyone."""
+
+from __future__ import annotations
+
+import lzma
+import stat
+import zipfile
+import zlib
+from pathlib import Path, PureWindowsPath
+
+from roboeval.errors import RunFolderError, first_line
+
+MAX_UNPACKED_BYTES = 10**12
+MAX_EXPANSION = 100
+"""Of an archive that unpacks to more than `ALWAYS_FINE_BYTES`. Real runs stay under 10."""
+ALWAYS_FINE_BYTES = 10**9
+
+DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+"""What zipfile raises for a damaged, encrypted or oddly compressed member."""
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Refuses any archive that could write outside its target, or fill a disk."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except (OSError, ValueError, *DAMAGE) as error:
+        reason = getattr(error, "strerror", None) or f"truncated or damaged ({first_line(error)})"
+        raise RunFolderError(f"Can't open the archive {path}: {reason}.") from None
+    try:
+        _check_members(archive.infolist(), path)
+    except RunFolderError:
+        archive.close()
+        raise
+    return archive
+
+
+def is_plain(name: str) -> bool:
+    parts = name.removesuffix("/").split("/")
+    odd = any(character == "\\" or character < " " for character in name)
+    return not (odd or PureWindowsPath(name).drive or {"", ".", ".."} & set(parts))
+
+
+def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
+    seen = set()
+    for member in members:
+        name = member.orig_filename
+        if not is_plain(name):
+            raise RunFolderError(f"{path} is refused: {name!r} isn't a plain relative name.")
+        if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+            raise RunFolderError(f"{path} is refused: {name!r} is a link or a device.")
+        if name in seen:
+            raise RunFolderError(f"{path} is refused: it holds {name!r} twice.")
+        seen.add(name)
+    limit = min(MAX_UNPACKED_BYTES, max(ALWAYS_FINE_BYTES, MAX_EXPANSION * path.stat().st_size))
+    if (size := sum(member.file_size for member in members)) > limit:
+        largest = max(members, key=lambda member: member.file_size).filename
+        raise RunFolderError(
+            f"{path} is refused: it would unpack to {size:,} bytes, over its limit of {limit:,}. "
+            f"The largest file is {largest!r}."
+        )

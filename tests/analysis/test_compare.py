@@ -1,0 +1,277 @@
+"""`compare`, on real runs and on other tools' files."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from roboeval import compare, load_run
+from tests.support import counter_run, legacy_run, python, read_json
+
+
+def edit_json(path, change):
+    data = read_json(path)
+    change(data)
+    Path(path).write_text(json.dumps(data))
+
+
+def test_four_of_five_against_two_is_undecided(cli):
+    counter_run([0, 1], 5), counter_run([0, 2, 3, 4], 5, "step2")
+    result = cli("compare", "step1", "step2")
+    assert result.code == 0
+    for part in (
+        "undecided",
+        "40.0%",
+        "80.0% (+40.0)",
+        "episodes each",
+        "seeds 2, 3, 4",
+        "seed 1\n",
+    ):
+        assert part in result.out
+
+
+def test_json_and_the_exit_code_of_a_regression(cli):
+    counter_run(range(9)), counter_run([0], name="step2")
+    result = cli("compare", "runs/x", "--json", "--fail-on-regression")
+    found = json.loads(result.out)
+    assert result.code == 1
+    expected = {"label": "step1", "episodes": 10, "successes": 9, "success_rate": 0.9}
+    assert expected.items() <= found["runs"][0].items()
+    assert found["runs"][0]["success_ci95"] == pytest.approx([0.596, 0.982], abs=5e-4)
+    assert found["runs"][0]["stages"] == {"1": 1.0, "2": 0.9}
+    expected = {
+        "a": "step1",
+        "b": "step2",
+        "metric": "success",
+        "paired": True,
+        "verdict": "a_better",
+    }
+    assert expected.items() <= found["pairs"][0].items()
+    assert found["pairs"][0]["difference"] == pytest.approx(-0.8)
+    assert found["pairs"][0]["p_value"] == found["pairs"][0]["p_adjusted"] == 2 / 2**8
+    assert (found["warnings"], found["differences"]) == ([], {})
+    assert cli("compare", "step2", "step1", "--fail-on-regression").code == 0
+
+
+def test_holm_applies_over_several_pairs():
+    runs = counter_run([]), counter_run(range(6), name="step2"), counter_run([0], name="step3")
+    pair = compare(runs).pairs[0]
+    assert (pair.p_value, pair.p_adjusted, pair.verdict) == (2 / 2**6, 4 / 2**6, "undecided")
+    assert compare(runs[:2]).pairs[0].verdict == "b_better"
+
+
+def test_errored_episodes_withhold_the_verdict_and_fail_ci(cli):
+    runs = counter_run([]), counter_run(range(10), name="step2", env_kwargs={"crash_seeds": [3]})
+    pair = compare(*runs).pairs[0]
+    assert pair.p_value < 0.01
+    assert (pair.verdict, bool(pair.withheld)) == ("undecided", True)
+    assert cli("compare", *(run.path for run in runs), "--fail-on-regression").code == 1
+
+
+def test_identical_episodes_are_not_evidence():
+    same = {"env_kwargs": {"seeded": False}}
+    pair = compare(counter_run([], **same), counter_run([0], name="step2", **same)).pairs[0]
+    assert (pair.episodes_compared, pair.verdict) == ((1, 1), "undecided")
+
+
+def test_without_success_the_verdict_rests_on_reward():
+    blind = {"env_kwargs": {"signal": False}}
+    pair = compare(counter_run([], **blind), counter_run(range(10), name="step2", **blind)).pairs[0]
+    assert (pair.metric, pair.difference, pair.verdict) == ("reward", 8, "b_better")
+
+
+def test_summed_reward_is_not_used_where_success_ends_episodes():
+    quick = counter_run(range(10), stop_on_success=True)
+    idle = counter_run([], name="step2", env_kwargs={"signal": False})
+    assert quick.avg_reward < idle.avg_reward
+    pair = compare(quick, idle).pairs[0]
+    assert (pair.metric, pair.verdict) == ("max_reward", "a_better")
+
+
+def test_s6_each_difference_is_named_and_only_equal_starts_pair(cli):
+    a, b = counter_run(range(10)), counter_run([], name="step2", max_steps=6, threads=2)
+    changes = {
+        "model_hash": "abc",
+        "gl_renderer": "NVIDIA",
+        "cpu": "other",
+        "packages": {"mujoco": "3.3"},
+    }
+    edit_json(b.path / "run.json", lambda data: data["provenance"].update(changes))
+    edit_json(b.path / "run.json", lambda data: data["config"].update(action_steps=4))
+    for name in ("ep02", "ep05"):
+        edit_json(b.path / name / "episode.json", lambda data: data.update(start_hash=name))  # noqa: B023
+    result = cli("compare", a.path, b.path)
+    for key in ("packages.mujoco", "model_hash", "action_steps", "max_steps", "gl_renderer"):
+        assert key in result.out
+    for warning in (
+        "differ on 2 shared seeds (2, 5)",
+        "different hardware",
+        "threads",
+        "same task",
+    ):
+        assert warning in result.err
+    assert "8 paired episodes" in result.out
+
+
+def test_other_seeds_are_unpaired():
+    pair = compare(counter_run([]), counter_run(range(200), name="step2", seed=100)).pairs[0]
+    assert (pair.paired, pair.test, pair.verdict) == (False, "Fisher", "b_better")
+
+
+def test_a_name_finds_the_latest_finished_run_unless_configs_differ(refused):
+    counter_run([]), counter_run([], name="step2")
+    latest, broken = counter_run([1], 4), counter_run([1, 2])
+    edit_json(broken.path / "run.json", lambda data: data.update(status="interrupted"))
+    assert compare("step1", "2").runs[0].path == str(latest.path)
+    other = counter_run([], max_steps=5)
+    message = refused("compare", "step1", "step2")
+    assert f"{other.path.name}  10 episodes, max_steps=5" in message
+    assert latest.path.name in message
+    assert "Did you mean 'step" in refused("compare", "step2", "step11")
+
+
+def test_legacy_folders_pool_exactly_and_compare(cli):
+    old = legacy_run("lab/rollout-step100-front-3x-20260403-090744", [4, 2, 4])
+    new = legacy_run("lab/rollout-step20-front-3x-20260403-100000", [1, 1, 2])
+    steps = [2.0] * 10 + [4.0] * 11 + [6.0] * 12
+    assert load_run(old).timing.all_steps_ms.env_step.mean == pytest.approx(sum(steps) / 33)
+    assert load_run(old).summary.episode_max_rewards == [4, 2, 4]
+    assert load_run(old).success_rate is None
+    found = compare("lab", success_reward=4)
+    assert [(run.label, run.successes) for run in found.runs] == [("step20", 0), ("step100", 2)]
+
+    result = cli("compare", counter_run([]).path, new)
+    assert "different timing methods" in result.err
+    assert "%)" not in result.out[result.out.index("All steps") :].split("undecided")[0]
+    (old / "ep01/rollout_summary.json").unlink()
+    assert "only 2 of 3 episodes" in cli("compare", old, new).err
+
+
+def test_the_reference_summary_is_a_run(shared):
+    run = load_run(shared / "reference/rollout_summary.json")
+    assert (run.avg_reward, run.timing.model_forward_count) == (2, 88)
+
+
+def eval_info(shape, successes):
+    episodes = [
+        {
+            "episode_ix": i,
+            "sum_reward": 9.0 - won,
+            "max_reward": 4.0 * won,
+            "success": won,
+            "seed": 1000 + i,
+        }
+        for i, won in enumerate(successes)
+    ]
+    if shape == "per_episode":
+        return {"per_episode": episodes, "aggregated": {"pc_success": 50.0}}
+    metrics = {f"{key}s": [e[key] for e in episodes] for key in ("sum_reward", "max_reward")}
+    metrics |= {"successes": successes} | ({"per_episode": episodes} if shape == "seeded" else {})
+    tasks = [{"task_group": "libero", "task_id": task, "metrics": metrics} for task in (0, 1)]
+    return {"per_task": tasks, "overall": {"avg_sum_reward": float("nan")}}
+
+
+@pytest.mark.parametrize(
+    ("shape", "episodes", "paired"),
+    [("per_episode", 8, True), ("per_task", 16, False), ("seeded", 16, True)],
+)
+def test_lerobot_results(shape, episodes, paired):
+    for name, wins in (("act", 1), ("diffusion", 8)):
+        Path(name).mkdir()
+        data = eval_info(shape, [index < wins for index in range(8)])
+        Path(name, "eval_info.json").write_text(json.dumps(data))
+    found = compare("act", "diffusion/eval_info.json")
+    assert [(run.label, run.success_rate) for run in found.runs] == [
+        ("act", 0.125),
+        ("diffusion", 1),
+    ]
+    pair = found.pairs[0]
+    assert (pair.paired, pair.episodes_compared[0], pair.verdict) == (paired, episodes, "b_better")
+    assert pair.reward.metric == "max_reward"
+
+
+def test_f5_a_moved_run_is_the_same_run(cli):
+    run = counter_run([1, 2])
+    moved = Path(shutil.move(run.path, "mes résultats 1"))
+    for path in (moved, moved / "rollout_summary.json"):
+        assert load_run(path).episodes == run.episodes
+    assert load_run(moved / "ep02/rollout_summary.json").success_rate == 1
+    row = cli("list", ".").out.splitlines()[-1]
+    for part in ("step1", "tasks.py:Lottery", "20.0%", "Hz", "finished", "kB", "mes résultats 1"):
+        assert part in row
+
+
+def test_f7_labels_stay_text(cli):
+    paths = [legacy_run(name, [1, 2]) for name in ("=1+1", "a|<script>b", "\x1b[2Jc")]
+    rows = list(csv.DictReader(io.StringIO(cli("compare", *paths, "--csv").out)))
+    assert [row["label"] for row in rows[:2]] == ["'=1+1", "a|<script>b"]
+    assert float(rows[1]["avg_reward"]) == 1.5
+    markdown = cli("compare", *paths, "--markdown").out
+    assert r"a\|&lt;script&gt;b" in markdown
+    assert "<script>" not in markdown
+    assert "\x1b" not in "".join(cli("compare", *paths)[1:]) + cli("list", ".").out
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("2.0", "2e0").encode(),
+        lambda text: text.replace("2.0", '"2.0"').encode(),
+    ],
+)
+def test_f8_summaries_as_editors_save_them(save):
+    file = legacy_run("old", [2]) / "ep00/rollout_summary.json"
+    clean = load_run("old")
+    file.write_bytes(save(file.read_text()))
+    assert (load_run("old").episodes, load_run("old").timing) == (clean.episodes, clean.timing)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ('{"num_episodes": 1, "episo', "truncated"),
+        ('{"name": "left-pad"}', "neither a rollout summary"),
+        ("[1, 2]", "neither a rollout summary"),
+        ('{"episode_rewards": [NaN], "num_episodes": 1}', "finite"),
+        ('{"per_episode": [{"success": true}]}', "sum_reward"),
+        pytest.param("[" * 100_000, "isn't JSON", id="deep"),
+    ],
+)
+def test_a_bad_file_is_named_in_one_line(refused, content, said):
+    Path("bad.json").write_text(content)
+    message = refused("compare", legacy_run("old", [1]), "bad.json")
+    assert said in message
+    assert "bad.json" in message
+    assert message.count("\n") == 1
+
+
+def test_a_newer_format_is_refused_by_name(refused):
+    run = counter_run([])
+    edit_json(run.path / "run.json", lambda data: data.update(format_version=2))
+    assert "format_version 2" in refused("compare", run.path, run.path)
+
+
+def test_c9_reading_runs_imports_no_simulator_and_nothing_they_name():
+    Path("payload.py").write_text("open('imported', 'w')")
+    for run in (counter_run([]), counter_run([1], name="step2")):
+        edit_json(run.path / "run.json", lambda data: data["config"].update(env="payload.py:Task"))
+    commands = [
+        "compare runs",
+        "report runs",
+        "list",
+        "archive runs -o a.zip",
+        "restore a.zip -o b",
+    ]
+    script = (
+        "import sys; from roboeval.cli.main import run\n"
+        f"assert not any(run(command.split()) for command in {commands}); print(*sys.modules)"
+    )
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
+    assert not {"torch", "mujoco", "onnxruntime"} & set(result.stdout.splitlines()[-1].split())
+    assert not Path("imported").exists()

@@ -1,0 +1,157 @@
+"""`archive`, `verify` and `restore` lose nothing and trust nothing."""
+
+import hashlib
+import shutil
+import stat
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from roboeval import compare, load_run
+from roboeval.store import archive as archiving
+from roboeval.store.lock import writing
+from tests.support import contents, counter_run, legacy_run
+
+
+@pytest.fixture
+def run():
+    made = counter_run([1], 2, out="runs/x/essai numéro 1", no_video=False, video_size="16x16")
+    (made.path / "notes.txt").write_text("looked wobbly")
+    return made
+
+
+def test_a_round_trip_gives_the_same_bytes(cli, run):
+    old = legacy_run("lab/essai numéro 1", [4, 2])
+    before = contents(run.path), contents(old)
+    assert cli("archive", run.path, old, "-o", "a.zip", "--remove").code == 0
+    assert not run.path.exists()
+    assert not old.exists()
+    assert cli("verify", "a.zip").code == 0
+    assert [each.avg_reward for each in compare("a.zip").runs] == [run.avg_reward, 3]
+    assert load_run("a.zip/runs/x/essai numéro 1").episodes == run.episodes
+    assert cli("restore", "a.zip", "-o", ".").code == 0
+    assert (contents(run.path), contents(old)) == before
+
+
+@pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs sha256sum")
+def test_ordinary_tools_can_check_it(cli, run):
+    cli("archive", run.path, "-o", "a.zip", "--include-checkpoint")
+    shutil.unpack_archive("a.zip", "plain")
+    checked = subprocess.run(
+        ["sha256sum", "-c", "SHA256SUMS"], cwd="plain", capture_output=True, text=True
+    )
+    assert checked.returncode == 0
+    assert checked.stdout.count(": OK") == len(contents(run.path)) + 1
+    assert "step1.onnx: OK" in checked.stdout
+
+
+def test_remove_keeps_what_the_archive_lacks(cli, run):
+    before = contents(run.path)
+    cli("archive", run.path, "-o", "a.zip", "--no-video", "--include-checkpoint", "--remove")
+    assert {path.suffix for path in contents(run.path)} == {".mp4"}
+    assert Path("runs/x/step1.onnx").exists()
+    assert cli("restore", "a.zip", "-o", "runs/x").code == 0
+    assert contents(run.path) == before
+
+
+@pytest.mark.parametrize("victim", ["a.zip", "runs/x/essai numéro 1/notes.txt"])
+def test_nothing_is_removed_if_either_side_changes_after_writing(cli, run, monkeypatch, victim):
+    write = archiving._write
+
+    def write_then_damage(*arguments):
+        write(*arguments)
+        flip_a_byte(victim, after=b"ftyp" if victim == "a.zip" else b"looked")
+
+    monkeypatch.setattr(archiving, "_write", write_then_damage)
+    names = set(contents(run.path))
+    assert cli("archive", run.path, "-o", "a.zip", "--remove").code
+    assert set(contents(run.path)) == names
+
+
+def test_what_archive_refuses(refused, run):
+    Path("taken.zip").write_text("mine")
+    assert "already exists" in refused("archive", run.path, "-o", "taken.zip")
+    assert Path("taken.zip").read_text() == "mine"
+    assert "inside the run" in refused("archive", run.path, "-o", run.path / "a.zip")
+    assert "older than 1 days" in refused("archive", run.path, "-o", "a.zip", "--older-than", "1")
+    Path("runs/x/step1.onnx").write_text("overwritten")
+    assert "has changed" in refused("archive", run.path, "-o", "a.zip", "--include-checkpoint")
+
+    manifest = run.path / "run.json"
+    manifest.write_text(manifest.read_text().replace('"finished"', '"running"'))
+    with writing(run.path):
+        assert "still being written" in refused("archive", run.path, "-o", "a.zip")
+    assert load_run(run.path).status == "interrupted"
+    assert "still being written" in refused("archive", run.path, "-o", "a.zip", "--remove")
+
+
+def test_age_selects_runs(cli, run):
+    legacy_run("runs/y/rollout-step5-front-1x-20200101-000000", [1])
+    cli("archive", "runs", "-o", "a.zip", "--older-than", "30")
+    assert load_run("a.zip").label == "step5"
+
+
+def test_restore_overwrites_nothing(cli, refused, run):
+    cli("archive", run.path, "-o", "a.zip")
+    (run.path / "notes.txt").write_text("newer")
+    (run.path / "run.json").unlink()
+    assert "notes.txt exists and differs" in refused("restore", "a.zip", "-o", "runs/x")
+    assert (run.path / "notes.txt").read_text() == "newer"
+
+
+def flip_a_byte(path, after):
+    content = bytearray(Path(path).read_bytes())
+    content[content.index(after) + len(after) + 1] ^= 1
+    Path(path).write_bytes(content)
+
+
+def test_f6_a_flipped_byte_is_named_and_nothing_is_restored(cli, run):
+    cli("archive", run.path, "-o", "a.zip")
+    flip_a_byte("a.zip", after=b"ftyp")
+    for result in (cli("verify", "a.zip"), cli("restore", "a.zip", "-o", "out")):
+        assert result.code == 1
+        assert "ep00/rollout_eye.mp4" in result.err
+    assert sorted(path.name for path in Path().iterdir()) == ["a.zip", "runs", "wins.json"]
+
+
+def craft(name, content=b"x", listed=b"x", **fields):
+    member = zipfile.ZipInfo(name)
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("SHA256SUMS", f"{hashlib.sha256(listed).hexdigest()}  {name}\n")
+        archive.writestr(member, content)
+        for field, value in fields.items():
+            setattr(member, field, value)
+
+
+def test_f6_a_file_swapped_with_a_valid_crc_is_caught(cli):
+    craft("run/ep00/episode.json", content=b"forged")
+    assert "episode.json: its checksum is wrong" in cli("verify", "a.zip").err
+
+
+@pytest.mark.parametrize("command", [["verify"], ["restore", "-o", "deep/out"], ["report"]])
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("../escape", {}),
+        ("run/../../escape", {}),
+        ("{cwd}/escape", {}),
+        ("C:/escape", {}),
+        ("run/link", {"external_attr": (stat.S_IFLNK | 0o777) << 16}),
+        ("run/huge", {"file_size": 10**13}),
+        ("run/bomb", {"file_size": 3 * 10**9}),
+    ],
+)
+def test_f6_a_dangerous_archive_is_refused(refused, command, name, fields):
+    name = name.format(cwd=Path.cwd())
+    craft(name, **fields)
+    assert name in refused(*command, "a.zip")
+
+
+def test_f6_a_link_in_the_target_is_not_followed(refused):
+    craft("run/file")
+    Path("elsewhere").mkdir()
+    Path("out").mkdir()
+    Path("out/run").symlink_to("../elsewhere")
+    assert "link" in refused("restore", "a.zip", "-o", "out")
