@@ -6,6 +6,7 @@ import difflib
 import re
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 _NOT_THE_USERS = ("roboeval.", "contextlib", "importlib", "functools", "torch.nn.modules.module")
 
@@ -20,6 +21,25 @@ class ConfigError(RoboevalError):
 
 class CheckpointError(RoboevalError):
     """A checkpoint can't be found, loaded or trusted."""
+
+
+class NoFactoryError(CheckpointError):
+    """A file holds weights, and nothing says which model they are for."""
+
+    def __init__(self, origin: str, format: str, values: int, spec: dict[str, Any]) -> None:
+        super().__init__(origin, format, values, spec)
+        self.format, self.values, self.spec = format, values, spec
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} holds weights but not the model. Name the code that builds it, in a "
+            "roboeval.yaml in the training run's folder:\n"
+            "  policy:\n    factory: model.py:MyPolicy"
+        )
+
+
+class PolicyTimeoutError(CheckpointError):
+    """A remote policy didn't answer in time."""
 
 
 class EnvError(RoboevalError):

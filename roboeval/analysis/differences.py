@@ -9,6 +9,7 @@ from roboeval.store.run import Run
 
 EVALUATION_KEYS = (
     *("env", "env_kwargs", "max_steps", "action_steps", "stop_on_success", "success_rule"),
+    *("stochastic",),
 )
 """The config keys that change what is measured, as against how much of it or how fast."""
 

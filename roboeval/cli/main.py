@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from roboeval.cli import archive, compare, render, report, restore, rollout, verify
+from roboeval.cli import archive, compare, doctor, inspect, render, report, restore, rollout, verify
 from roboeval.cli import list as list_runs
 from roboeval.errors import (
     DamagedArchiveError,
@@ -27,7 +27,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (rollout, compare, report, list_runs, render, archive, verify, restore):
+for module in (
+    rollout,
+    compare,
+    report,
+    list_runs,
+    render,
+    archive,
+    verify,
+    restore,
+    inspect,
+    doctor,
+):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -20,7 +20,7 @@ def describe_run(run: Run) -> str:
     config, provenance = manifest.config, manifest.provenance
     rewards = summary.episode_rewards
     facts = {
-        "checkpoint": f"{manifest.checkpoint.label} ({short_path(manifest.checkpoint.path or '')})",
+        "checkpoint": f"{manifest.checkpoint.label} ({short_path(config['ckpt'])})",
         "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",

@@ -40,6 +40,10 @@ def command(
         str | None,
         Option(metavar="any|final", help="At which step the goal must be met. [default: any]"),
     ] = None,
+    deterministic: Annotated[
+        bool | None, Option("--deterministic", help="Take the mean action. The default, if any.")
+    ] = None,
+    stochastic: Annotated[bool | None, Option("--stochastic", help="Sample actions.")] = None,
     no_video: Annotated[bool | None, Option("--no-video/--video", help="Film nothing.")] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,

@@ -64,6 +64,11 @@ def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
     for key in ("env", "action_steps"):
         if policy.get(key) and not layer.get(key):
             layer[key] = policy[key]
+    for key, opposite in (("deterministic", "stochastic"), ("stochastic", "deterministic")):
+        if layer.get(key):
+            layer[opposite] = False
+    if policy.get("statistics") and (folder / policy["statistics"]).is_file():
+        policy["statistics"] = str(folder / policy["statistics"])  # Else it is beside the weights.
     if layer.get("camera"):
         layer.setdefault("no_video", False)
     return layer

@@ -5,9 +5,17 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PositiveFloat,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from roboeval.config.base import Count, Frozen, Integer, Keywords, Names, Range, Size
+from roboeval.config.base import Count, Frozen, Integer, Keywords, Names, Range, Shape, Size
 
 SPEC_KEY = "roboeval_spec"
 """The name under which a checkpoint carries its spec, as JSON."""
@@ -20,8 +28,18 @@ def _flat(value: Any) -> Any:
     return np.ravel(value).tolist()
 
 
-Numbers = Annotated[tuple[float, ...], BeforeValidator(_flat), Field(min_length=1)]
-"""One number for all dimensions, or one for each."""
+def _name_or_numbers(value: Any, as_numbers: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, str) and value[:1].isalpha() else as_numbers(value)
+
+
+Numbers = Annotated[
+    tuple[float, ...],
+    BeforeValidator(_flat),
+    Field(min_length=1),
+    WrapValidator(_name_or_numbers),
+    PlainSerializer(lambda value: value),
+]
+"""One number for all dimensions, or one for each. In a file, also a key of `statistics`."""
 
 
 class Normalize(Frozen):
@@ -34,9 +52,10 @@ class Normalize(Frozen):
 
     @model_validator(mode="after")
     def _not_reversed(self) -> Self:
-        if any(low > high for low, high in zip(self.min or (), self.max or (), strict=False)):
+        low, high, std = (v if isinstance(v, tuple) else () for v in (self.min, self.max, self.std))
+        if any(a > b for a, b in zip(low, high, strict=False)):
             raise ValueError("min can't be above max.")
-        if self.std is not None and min(self.std) < 0:
+        if min(std, default=0) < 0:
             raise ValueError("std can't be negative.")
         return self
 
@@ -48,6 +67,20 @@ class InputSpec(Frozen):
     """Source: a state key, or several, flattened and joined."""
     camera: str | tuple[str, ...] | None = None
     """Source: a camera. A list of cameras is stacked on an axis of its own."""
+    past_actions: Literal["previous", "aligned"] | None = None
+    """Source: the last action. `aligned` puts each in its own step's row, the newest zero."""
+    return_to_go: float | None = None
+    """Source: this target return, less the rewards so far."""
+    step_index: bool = False
+    padding_mask: bool = False
+    """Source: 1 for a real step of a history, and 0 for padding."""
+    noise: Shape | None = None
+    """Source: standard normal values of this shape, from the episode's seed."""
+    constant: Numbers | None = None
+    previous_output: str | None = None
+    """Source: an output of the call before, and zeros at the first."""
+    join: tuple[InputSpec, ...] | None = None
+    """Source: other inputs, flattened and joined."""
 
     size: Size | None = None
     """The size that a camera is drawn at."""
@@ -56,8 +89,13 @@ class InputSpec(Frozen):
     interpolation: Literal["area", "linear", "cubic", "nearest"] = "area"
     pixel_max: PositiveFloat = 1.0
     """The value of white in a floating-point image."""
+    one_hot: Count | None = None
+    """Turn an index into this many flags."""
+    shape: Shape | None = None
     normalize: Normalize | None = None
     """Along the last axis; for an image, by colour channel."""
+    scale: float = 1.0
+    offset: float = 0.0
     clip: Range | None = None
     layout: Literal["chw", "hwc"] = "chw"
     dtype: Dtype | None = None
@@ -71,26 +109,49 @@ class InputSpec(Frozen):
 
     @property
     def sources(self) -> list[str]:
-        return [name for name in SOURCES if getattr(self, name) not in (None, False)]
+        values = {name: getattr(self, name) for name in SOURCES}
+        return [name for name, value in values.items() if value or isinstance(value, float)]
+
+    @property
+    def parts(self) -> list[InputSpec]:
+        """This input and all that are joined into it."""
+        return [self, *(inner for part in self.join or () for inner in part.parts)]
 
     @property
     def cameras(self) -> tuple[str, ...]:
         return (self.camera,) if isinstance(self.camera, str) else self.camera or ()
 
 
-SOURCES = ("state", "camera")
+SOURCES = (
+    *("state", "camera", "past_actions", "return_to_go", "step_index", "padding_mask", "noise"),
+    *("constant", "previous_output", "join"),
+)
 IMAGE_OPTIONS = ("size", "resize", "interpolation", "pixel_max", "layout")
 
 
 class ActionSpec(Frozen):
     """From a model's output to actions, in the order of these fields."""
 
-    output: str | None = None
-    """The output's name, or its position in a tuple. Needed if there are several."""
+    output: Names = ()
+    """A name, or a position in a tuple. Several are joined: continuous first, then discrete."""
+    deterministic_output: Names = ()
+    """The mean or best action of a model that samples. `deterministic_<output>` if it has that."""
+    deterministic: bool | None = None
+    """Whether to take that one, which is the default where there is one."""
     first_row: Integer = 0
     """The row that belongs to the step of the call. Negative counts from the end."""
     normalize: Normalize | None = None
     clip: Range | None = None
+    mask: str | None = None
+    """The state key that allows discrete options. `action_mask` if the environment has that."""
+
+    @property
+    def chosen(self) -> tuple[str, ...]:
+        return (
+            self.deterministic_output
+            if self.deterministic and self.deterministic_output
+            else self.output
+        )
 
 
 class PolicySpec(Frozen):
@@ -116,8 +177,21 @@ class PolicySpec(Frozen):
     """Which set of weights to take from the file, such as `ema` or `state_dicts.model`."""
     call: Literal["keywords", "positional", "dict"] = "keywords"
     """How a torch module's `forward` takes the inputs."""
+    statistics: str | None = None
+    """A .pkl, .npz or .json file, whose keys can then stand for the numbers of a `normalize`."""
+
+    prompt: str | None = None
+    """The instruction that a remote policy is sent with every observation."""
+    timeout_s: PositiveFloat = 60.0
+    """How long a remote policy may take to answer."""
+
+    @property
+    def carried_outputs(self) -> list[str]:
+        parts = (part for each in self.inputs.values() for part in each.parts)
+        return [part.previous_output for part in parts if part.previous_output]
 
     @property
     def outputs(self) -> list[str]:
-        """The model outputs that are used. Empty until one has been chosen."""
-        return [self.action.output] if self.action.output else []
+        """The model outputs that are used. Empty until they have been chosen."""
+        chosen = self.action.chosen
+        return list(dict.fromkeys([*chosen, *self.carried_outputs])) if chosen else []

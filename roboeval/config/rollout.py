@@ -43,6 +43,10 @@ class RolloutConfig(Frozen):
     stop_on_success: bool = False
     success_rule: Literal["any", "final"] = "any"
     """Whether the goal must be met at any step, or at the last."""
+    deterministic: bool = False
+    """Take the model's `deterministic_*` output. That is the default where there is one."""
+    stochastic: bool = False
+    """Sample, reproducibly for each episode's seed."""
 
     camera: Names = ()
     """The cameras to film. The environment's first if not given."""
@@ -81,6 +85,8 @@ class RolloutConfig(Frozen):
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
+        if self.deterministic and self.stochastic:
+            raise ValueError("choose one of deterministic and stochastic.")
         if self.stop_on_success and self.success_rule == "final":
             raise ValueError(
                 "stop_on_success makes the first success the final step, so success_rule "

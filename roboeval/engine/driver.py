@@ -6,18 +6,17 @@ import time
 from collections.abc import Iterable
 
 from roboeval.engine.episode import Calls, Reply
-from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.protocol import Arrays, Backend
 
 
-def drive(policy: Backend, decoder: ActionDecoder, episodes: Iterable[Calls]) -> None:
+def drive(policy: Backend, episodes: Iterable[Calls]) -> None:
     """Run each episode to its end. What the model raises is thrown into the episode."""
     for episode in episodes:
         try:
             inputs = next(episode)
             while True:
                 try:
-                    reply = _call(policy, decoder, inputs)
+                    reply = _call(policy, inputs)
                 except Exception as error:
                     inputs = episode.throw(error)
                 else:
@@ -28,10 +27,9 @@ def drive(policy: Backend, decoder: ActionDecoder, episodes: Iterable[Calls]) ->
             episode.close()
 
 
-def _call(policy: Backend, decoder: ActionDecoder, inputs: Arrays) -> Reply:
+def _call(policy: Backend, inputs: Arrays) -> Reply:
     started = time.perf_counter()
     on_device = policy.to_device(inputs)
     copied = time.perf_counter()
     outputs = {name: batch[0] for name, batch in policy.predict(on_device).items()}
-    chunk = decoder.chunk(outputs)
-    return Reply(chunk, outputs, copied - started, time.perf_counter() - copied)
+    return Reply(outputs, copied - started, time.perf_counter() - copied)

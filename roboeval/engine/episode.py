@@ -13,6 +13,7 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.schedule import Schedule
 from roboeval.engine.trace import Trace
 from roboeval.errors import EnvError, InvalidActionError
+from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.feeder import Feeder, Frames, Needs
 from roboeval.policy.protocol import Arrays
 from roboeval.sim.env import Env
@@ -21,7 +22,6 @@ from roboeval.sim.env import Env
 class Reply(NamedTuple):
     """A driver's answer to one episode's inputs."""
 
-    chunk: np.ndarray
     outputs: Arrays
     copy_s: float
     model_s: float
@@ -31,10 +31,17 @@ Calls = Generator[Arrays, Reply, None]
 """An episode under way: it yields a model's inputs, and is sent the reply."""
 
 
-def run_steps(
-    env: Env, feeder: Feeder, schedule: Schedule, trace: Trace, config: RolloutConfig
-) -> Calls:
+class Controller(NamedTuple):
+    """The harness's side of a policy, made new for each episode."""
+
+    feeder: Feeder
+    decoder: ActionDecoder
+    schedule: Schedule
+
+
+def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutConfig) -> Calls:
     """Step an environment that has been reset. Time spent waiting for a reply is in no phase."""
+    feeder, decoder, schedule = controller
     clock = time.perf_counter
     for step in range(config.max_steps or 0):
         started = clock()
@@ -48,9 +55,10 @@ def run_steps(
 
         copy_s = model_s = 0.0
         if inputs is not None:
-            chunk, _, copy_s, model_s = yield inputs
+            outputs, copy_s, model_s = yield inputs
             resumed = clock()
-            schedule.take(step, chunk)
+            schedule.take(step, decoder.chunk(outputs, state))
+            feeder.after_call(outputs)
         action = _checked(schedule.action(step), step)
         decided = clock()
 
@@ -64,6 +72,7 @@ def run_steps(
         loop_total = clock() - started - (resumed - prepared) + copy_s + model_s
         times = obs_read, preprocess, inference, env_step, loop_total
         trace.add(action, result, inputs is not None, times)
+        feeder.after_step(action, result.reward)
         if result.terminated or result.truncated or (result.success and config.stop_on_success):
             return
 

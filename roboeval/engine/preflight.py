@@ -12,11 +12,12 @@ import numpy as np
 
 from roboeval.config.code import users_code
 from roboeval.config.env_spec import EnvSpec
+from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
 from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
-from roboeval.policy.actions import ActionDecoder
+from roboeval.policy.actions import ActionDecoder, is_scores
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.protocol import Arrays, Backend
@@ -60,23 +61,34 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
 def _try(policy: Backend, env: Env, seed: int) -> bool:
     with users_code("Resetting the environment"):
         at_reset = _check_reset(env, seed)
-        feeder = Feeder(policy.spec)
+        feeder = Feeder(policy.spec, env.spec, seed=0)
         feeder.push(0, *observe(env, feeder.needs(0)))
         inputs = feeder.inputs()
     shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
     with users_code(f"Calling the model with {shapes}"):
+        policy.wanted = None
         policy.reset(0)
         outputs = _predict(policy, inputs)
         policy.spec = fit_outputs(policy.spec, outputs, env.spec)
+        policy.wanted = policy.spec.outputs
         _find_state(policy, inputs)
-    decoder = ActionDecoder(policy.spec, env.spec)
-    action = decoder.chunk({name: outputs[name][0] for name in policy.spec.outputs})[0]
+    first = {name: outputs[name][0] for name in policy.spec.outputs}
+    mask = env.read([key for key in [policy.spec.action.mask] if key])
+    action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(first, mask)[0]
+    _check_can_sample(policy.spec, first, env.spec)
     # A policy that is merely bad is a result, so its faults are left for the episodes.
     with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
         result = env.step(np.where(np.isfinite(action), action, 0))
         _check_result(result)
         return result.success is not None or at_reset is not None
     return at_reset is not None
+
+
+def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
+    noisy = any(part.noise for each in spec.inputs.values() for part in each.parts)
+    width = sum(np.atleast_1d(outputs[name]).shape[-1] for name in spec.action.chosen)
+    if spec.action.deterministic is False and not (spec.stateful or noisy or is_scores(width, env)):
+        raise ConfigError("--stochastic: this model has nothing to sample. Drop the flag.")
 
 
 def _check_result(result: object) -> None:
@@ -154,6 +166,8 @@ def resolved(config: RolloutConfig, policy: Backend, env: EnvSpec) -> RolloutCon
         raise ConfigError("The environment has no step limit. Give one with --max-steps.")
     settled = {
         "policy": spec,
+        "deterministic": spec.action.deterministic is True,
+        "stochastic": spec.action.deterministic is False,
         "action_steps": action_steps,
         "max_steps": max_steps,
         "camera": () if config.no_video else config.camera or env.cameras[:1],

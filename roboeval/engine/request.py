@@ -7,13 +7,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from roboeval.config.base import validated
 from roboeval.config.layers import ConfigSource, layer_from, merged, training_run_config
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import ConfigError
-from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.lookup import RUNS, find_checkpoint
+from roboeval.store.files import sha256_of
 from roboeval.store.manifest import CheckpointRecord
 
 log = logging.getLogger(__name__)
@@ -22,15 +24,21 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Request:
     source: object
-    """A Checkpoint, or a live module or policy."""
+    """A Checkpoint, a Server, or a live module or policy."""
     config: RolloutConfig
 
     def record(self) -> CheckpointRecord:
         source = self.source
+        if isinstance(source, Server):
+            return CheckpointRecord(label=urlsplit(source.url).netloc.rpartition("@")[2])
         if not isinstance(source, Checkpoint):
-            return CheckpointRecord(label=type(source).__name__)
+            return CheckpointRecord(label=getattr(source, "__name__", type(source).__name__))
         return CheckpointRecord(
-            label=source.label, path=str(source.path), sha256=source.sha256(), step=source.step
+            label=source.label,
+            path=str(source.path),
+            sha256=source.sha256(),
+            step=source.step,
+            companions={str(file): sha256_of(file) for file in source.companions},
         )
 
     @property
@@ -38,7 +46,7 @@ class Request:
         """Where this checkpoint's run folders go."""
         source = self.source
         if not isinstance(source, Checkpoint):
-            return RUNS / "live"
+            return RUNS / ("remote" if isinstance(source, Server) else "live")
         if source.is_demo:
             return RUNS / "demo"
         inside = source.training_run.is_relative_to(RUNS.absolute())
@@ -55,6 +63,8 @@ def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) ->
     if not asked.get("ckpt"):
         raise ConfigError("Say which checkpoint to run: --ckpt NAME_OR_PATH.")
 
+    if asked["ckpt"].startswith(("ws://", "wss://")):
+        return Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
     checkpoint = find_checkpoint(asked["ckpt"], asked.get("backend"))
     if not checkpoint.is_demo and (shared := training_run_config(checkpoint.path)):
         log.info("config      %s", shared)
@@ -62,6 +72,6 @@ def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) ->
         asked = merged(layer_from(shared), asked)
         if asked.get("backend") != backend_asked:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
-    log.info("checkpoint  %s", checkpoint.path)
-    asked |= {"ckpt": str(checkpoint.path)}
+    log.info("checkpoint  %s", checkpoint.reference)
+    asked |= {"ckpt": checkpoint.reference}
     return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import preflight, threads
 from roboeval.engine.driver import drive
-from roboeval.engine.episode import Calls, run_steps
+from roboeval.engine.episode import Calls, Controller, run_steps
 from roboeval.engine.filming import LiveFilm, check_filming
 from roboeval.engine.schedule import Schedule
 from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_globals
@@ -58,9 +58,8 @@ class Rig:
     def run(
         self, run_folder: Path, indices: Iterable[int], on_episode: Callable[[Episode], None]
     ) -> None:
-        decoder = ActionDecoder(self.policy.spec, self.env.spec)
         episodes = (self._episode(run_folder, index, on_episode) for index in indices)
-        drive(self.policy, decoder, episodes)
+        drive(self.policy, episodes)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -74,13 +73,20 @@ class Rig:
         with closing(LiveFilm(env, folder, config)) as film:
             try:
                 self._start(env, trace, film)
-                schedule = Schedule(config.action_steps or 1)
-                yield from run_steps(env, Feeder(config.policy), schedule, trace, config)
+                yield from run_steps(env, self._controller(trace.seed), trace, config)
             except Exception as error:  # It becomes the episode's status, and the run goes on.
                 failure = error
             film.finish()
-            on_episode(trace.save(folder, env.spec.action_dim, failure))
+            on_episode(trace.save(folder, env.spec.action_size, failure))
             film.raise_any_failure()
+
+    def _controller(self, seed: int) -> Controller:
+        policy, env = self.config.policy, self.env.spec
+        return Controller(
+            Feeder(policy, env, derived_seed(seed, Stream.INPUT_NOISE)),
+            ActionDecoder(policy, env, derived_seed(seed, Stream.SAMPLING)),
+            Schedule(self.config.action_steps or 1),
+        )
 
     def _start(self, env: Env, trace: Trace, film: LiveFilm) -> None:
         seed_globals(trace.seed)

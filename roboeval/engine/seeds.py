@@ -15,6 +15,8 @@ class Stream(IntEnum):
 
     POLICY = 1
     GLOBALS = 2
+    INPUT_NOISE = 3
+    SAMPLING = 4
 
 
 def derived_seed(seed: int, stream: Stream) -> int:

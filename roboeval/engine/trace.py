@@ -14,6 +14,7 @@ from roboeval.errors import (
     DivergedError,
     EnvError,
     InvalidActionError,
+    PolicyTimeoutError,
     RoboevalError,
     users_traceback,
 )
@@ -25,6 +26,7 @@ from roboeval.store.timing import PHASES
 _STATUSES: dict[type[BaseException], Status] = {
     InvalidActionError: "invalid_action",
     DivergedError: "diverged",
+    PolicyTimeoutError: "timeout",
 }
 
 

@@ -11,24 +11,66 @@ from roboeval.policy.protocol import Arrays
 from roboeval.policy.transforms import centre_and_spread
 
 
+def is_scores(width: int, env: EnvSpec) -> bool:
+    """Whether an output this wide has a score for each discrete option, rather than an index."""
+    return width == env.action_dim + sum(env.action_branches) != env.action_size
+
+
 class ActionDecoder:
-    def __init__(self, spec: PolicySpec, env: EnvSpec) -> None:
-        self._spec = spec.action
-        self._shape = (spec.horizon, env.action_dim)
+    """Made new for each episode, since it may sample."""
+
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+        self._spec, self._env = spec.action, env
+        self._names, self._horizon = spec.action.chosen, spec.horizon
+        self._shapes = {(spec.horizon, env.action_dim + width) for width in _discrete_widths(env)}
         normalize = spec.action.normalize
         self._scaling = None if normalize is None else centre_and_spread(normalize)
+        self._rng = np.random.default_rng(seed)
+        self._as_is = not (self._scaling or spec.action.clip or env.action_branches)
 
-    def chunk(self, outputs: Arrays) -> np.ndarray:
+    def chunk(self, outputs: Arrays, state: Arrays) -> np.ndarray:
         """[rows, action], where row 0 belongs to the step of the call. `outputs` has no batch."""
-        rows = np.array(outputs[self._spec.output or ""], ndmin=2)
-        if rows.shape != self._shape:
+        rows = np.array(outputs[self._names[0]], ndmin=2)
+        for name in self._names[1:]:
+            rows = np.hstack([rows, np.array(outputs[name], ndmin=2)])
+        if rows.shape not in self._shapes:
             raise CheckpointError(
-                f"The model predicted {list(rows.shape)}, but {list(self._shape)} at first."
+                f"The model's prediction changed its shape to {list(rows.shape)}."
             )
         rows = rows[self._spec.first_row :]
+        if self._as_is:
+            return rows
+        split = self._env.action_dim
+        continuous = self._continuous(rows[:, :split])
+        if not self._env.action_branches:
+            return continuous
+        return np.hstack([continuous, self._discrete(rows[:, split:].astype(float), state)])
+
+    def _continuous(self, rows: np.ndarray) -> np.ndarray:
         if self._scaling is not None:
             rows = rows * self._scaling[1] + self._scaling[0]
         if self._spec.clip is not None:
             # Clipping mustn't turn an infinity into a plausible action.
             rows = np.where(np.isfinite(rows), np.clip(rows, *self._spec.clip), np.nan)
         return rows
+
+    def _discrete(self, rows: np.ndarray, state: Arrays) -> np.ndarray:
+        """An index for each branch, or NaN where the model has given no valid choice."""
+        branches = self._env.action_branches
+        if not is_scores(self._env.action_dim + rows.shape[1], self._env):
+            return np.where((rows >= 0) & (rows < branches) & (rows == rows.round()), rows, np.nan)
+        if self._spec.deterministic is False:
+            rows = rows + self._rng.gumbel(size=rows.shape)  # Its argmax samples the softmax.
+        if self._spec.mask:
+            rows = np.where(np.ravel(state[self._spec.mask]), rows, -np.inf)
+        scores = np.split(rows, np.cumsum(branches)[:-1], axis=1)
+        return np.column_stack(
+            [
+                np.where(np.isfinite(each.max(axis=1)), each.argmax(axis=1), np.nan)
+                for each in scores
+            ]
+        )
+
+
+def _discrete_widths(env: EnvSpec) -> set[int]:
+    return {len(env.action_branches), sum(env.action_branches)}

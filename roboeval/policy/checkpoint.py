@@ -24,13 +24,39 @@ _HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "pretrained_model")
 
 
 @dataclass(frozen=True)
+class Server:
+    url: str
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
     """Absolute."""
+    factory: str | None = None
+    """For a Python file, the name of what makes the policy."""
 
     @property
-    def backend(self) -> Literal["torch", "onnx"]:
-        return "onnx" if self.path.suffix == ".onnx" else "torch"
+    def reference(self) -> str:
+        """What `--ckpt` would be, to mean exactly this."""
+        return f"{self.path}:{self.factory}" if self.factory else str(self.path)
+
+    @property
+    def backend(self) -> Literal["torch", "onnx", "python"]:
+        return "python" if self.factory else "onnx" if self.path.suffix == ".onnx" else "torch"
+
+    @property
+    def is_lerobot(self) -> bool:
+        settings = self.path.with_name("config.json")
+        named = self.path.name == "model.safetensors" and settings.is_file()
+        return named and b'"input_features"' in settings.read_bytes()
+
+    @property
+    def companions(self) -> list[Path]:
+        """The other files that it is made of."""
+        patterns = ("config.json", "policy_p*processor*") if self.is_lerobot else ()
+        found = [file for pattern in patterns for file in sorted(self.path.parent.glob(pattern))]
+        external_data = self.path.with_name(f"{self.path.name}.data")
+        return [*found, external_data] if external_data.is_file() else found
 
     @property
     def is_demo(self) -> bool:
@@ -49,7 +75,9 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return self.path.stem if self.step is None else f"step{self.step}"
+        if self.step is not None:
+            return f"step{self.step}"
+        return self.training_run.name if self.is_lerobot else self.factory or self.path.stem
 
     @property
     def label(self) -> str:

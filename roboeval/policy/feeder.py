@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from roboeval.config.env_spec import EnvSpec
 from roboeval.config.policy_spec import InputSpec, PolicySpec
 from roboeval.policy.protocol import Arrays
 from roboeval.policy.transforms import input_transform
@@ -15,6 +16,7 @@ from roboeval.policy.transforms import input_transform
 View = tuple[str, tuple[int, int]]
 """A camera and the size it is drawn at."""
 Frames = Mapping[View, np.ndarray]
+_Reader = Callable[[Arrays, Frames], np.ndarray]
 
 
 class Needs(NamedTuple):
@@ -24,55 +26,103 @@ class Needs(NamedTuple):
     views: tuple[View, ...]
 
 
-class _Input:
-    def __init__(self, spec: InputSpec) -> None:
-        self._spec = spec
-        self._transform = input_transform(spec)
-        self.depth = spec.history or 1
-        self.keys = spec.state or ()
-        self.views = tuple((camera, spec.size) for camera in spec.cameras if spec.size)
-        self._recent: deque[np.ndarray] = deque(maxlen=self.depth)
+class _Past:
+    """What the episode has done so far, which some sources are made of."""
 
-    def push(self, state: Arrays, frames: Frames) -> None:
-        if len(self.keys) == 1:
-            value = self._transform(state[self.keys[0]])
-        elif self.keys:
-            value = self._transform(np.concatenate([np.ravel(state[key]) for key in self.keys]))
-        elif isinstance(self._spec.camera, str):
-            value = self._transform(frames[self.views[0]])
-        else:
-            value = np.stack([self._transform(frames[view]) for view in self.views])
-        self._recent.append(value)
+    def __init__(self, env: EnvSpec, seed: int) -> None:
+        self.steps, self.total_reward = 0, 0.0
+        self.action = np.zeros(env.action_size)
+        self.outputs: Arrays = {}
+        self.rng = np.random.default_rng(seed)
+
+
+def _views(spec: InputSpec) -> list[View]:
+    return [(camera, spec.size) for camera in spec.cameras if spec.size]
+
+
+def _reader(spec: InputSpec, past: _Past) -> _Reader:
+    """One step's value of an input: its source, transformed."""
+    transform, keys, views = input_transform(spec), spec.state or (), _views(spec)
+    if isinstance(spec.camera, tuple):
+        return lambda _, frames: np.stack([transform(frames[view]) for view in views])
+    if len(keys) == 1:
+        return lambda state, _: transform(state[keys[0]])
+    parts = [_reader(part, past) for part in spec.join or ()]
+    sources: dict[str, Callable[[Arrays, Frames], Any]] = {
+        "state": lambda state, _: np.concatenate([np.ravel(state[key]) for key in keys]),
+        "camera": lambda _, frames: frames[views[0]],
+        "past_actions": lambda *_: past.action,
+        "return_to_go": lambda *_: [(spec.return_to_go or 0) - past.total_reward],
+        "step_index": lambda *_: past.steps,
+        "padding_mask": lambda *_: 1,
+        "noise": lambda *_: past.rng.standard_normal(spec.noise or ()),
+        "constant": lambda *_: spec.constant,
+        "previous_output": lambda *_: past.outputs.get(
+            spec.previous_output or "", np.zeros(spec.shape or ())
+        ),
+        "join": lambda *seen: np.concatenate([np.ravel(part(*seen)) for part in parts]),
+    }
+    source = sources[spec.sources[0]]
+    return lambda state, frames: transform(source(state, frames))
+
+
+class _Input:
+    def __init__(self, spec: InputSpec, past: _Past) -> None:
+        self._spec = spec
+        self.read = _reader(spec, past)
+        self.depth = spec.history or 1
+        self.keys = [key for part in spec.parts for key in part.state or ()]
+        self.views = [view for part in spec.parts for view in _views(part)]
+        self.recent: deque[np.ndarray] = deque(maxlen=self.depth)
 
     def value(self) -> np.ndarray:
         """With a batch axis of one."""
-        value = self._recent[0]
-        if self._spec.history is not None:
-            filler = value if self._spec.padding == "repeat" else np.zeros_like(value)
-            value = np.array([filler] * (self.depth - len(self._recent)) + list(self._recent))
+        value = self.recent[0] if self._spec.history is None else self._history()
         return value.reshape(1, -1) if self._spec.flatten else value[None]
+
+    def _history(self) -> np.ndarray:
+        spec, rows = self._spec, list(self.recent)
+        filler = rows[0] if spec.padding == "repeat" else np.zeros_like(rows[0])
+        if spec.padding_mask:
+            filler = input_transform(spec)(np.array(0))
+        if spec.past_actions == "aligned":
+            rows = [*rows[1:], np.zeros_like(filler)]
+        return np.array([filler] * (self.depth - len(rows)) + rows)
 
 
 class Feeder:
     """Takes only what a model call will consume: an input with a history of h is wanted on the
     step of a call and the h - 1 steps before it."""
 
-    def __init__(self, spec: PolicySpec) -> None:
-        self._inputs = {name: _Input(each) for name, each in spec.inputs.items()}
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+        self._past = _Past(env, seed)
+        self._inputs = {name: _Input(each, self._past) for name, each in spec.inputs.items()}
+        self._mask = [spec.action.mask] if spec.action.mask else []
+        self._carried = spec.carried_outputs
         self._due: dict[int, tuple[list[_Input], Needs]] = {}
 
     def needs(self, steps_to_call: int) -> Needs:
         if steps_to_call not in self._due:
             due = [each for each in self._inputs.values() if steps_to_call < each.depth]
-            keys = dict.fromkeys(key for each in due for key in each.keys)
+            keys = [key for each in due for key in each.keys] + self._mask * (steps_to_call == 0)
             views = dict.fromkeys(view for each in due for view in each.views)
-            self._due[steps_to_call] = due, Needs(tuple(keys), tuple(views))
+            self._due[steps_to_call] = due, Needs(tuple(dict.fromkeys(keys)), tuple(views))
         return self._due[steps_to_call][1]
 
     def push(self, steps_to_call: int, state: Arrays, frames: Frames) -> None:
         """Take what `needs` asked for."""
         for each in self._due[steps_to_call][0]:
-            each.push(state, frames)
+            each.recent.append(each.read(state, frames))
 
     def inputs(self) -> Arrays:
         return {name: each.value() for name, each in self._inputs.items()}
+
+    def after_call(self, outputs: Arrays) -> None:
+        if self._carried:
+            self._past.outputs = {name: np.array(outputs[name]) for name in self._carried}
+
+    def after_step(self, action: np.ndarray, reward: float) -> None:
+        past = self._past
+        past.steps += 1
+        past.total_reward += reward
+        past.action = action

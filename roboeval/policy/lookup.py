@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from roboeval.config.code import names_a_file
 from roboeval.errors import CheckpointError, suggest
 from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_in
 
@@ -24,11 +25,18 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     if name.startswith("demo:"):
         demos = checkpoints_under(DEMO_FOLDER)
         return _choose(_named(name.removeprefix("demo:"), demos, "the demo"), name, backend)
+    if names_a_file(name):
+        file, _, factory = name.rpartition(":")
+        return _choose([Checkpoint(Path(os.path.abspath(file)), factory)], name, backend)
+    if name.endswith(".py"):
+        raise CheckpointError(f"Add the name of the function that makes the policy: {name}:NAME.")
     path = Path(os.path.abspath(Path(name).expanduser()))
     if os.path.isfile(path):
         return _choose([Checkpoint(path)], name, backend)
     if os.path.isdir(path) and (inside := checkpoints_under(path)):
         return _choose(inside, name, backend)
+    if os.path.isfile(path / "config.json"):
+        raise CheckpointError(f"{path} has a config.json but no model.safetensors.")
     if os.path.dirname(name):
         return _choose(_in_training_run(name, path), name, backend)
     if known := checkpoints_under(RUNS):
@@ -72,7 +80,7 @@ def _in_training_run(name: str, path: Path) -> list[Checkpoint]:
 
 
 def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
-    matches = [found for found in known if name in (found.path.name, found.path.stem)]
+    matches = [found for found in known if name in (found.path.name, found.path.stem, found.name)]
     if _JUST_A_STEP.fullmatch(name):
         matches = [found for found in known if found.step == step_in(name)]
     if not matches:

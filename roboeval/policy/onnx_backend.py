@@ -32,7 +32,7 @@ class OnnxBackend(Backend):
                 "ONNX Runtime has no mps device. Use --device cpu or --backend torch."
             )
         self._checkpoint, self._threads = checkpoint, config.threads or 1
-        gpu = config.device.startswith("cuda") or (config.device == "auto" and _has_cuda_driver())
+        gpu = config.device.startswith("cuda") or (config.device == "auto" and has_cuda_driver())
         self._gpu = int(config.device.partition(":")[2] or 0) if gpu else None
         self._session = _open(checkpoint, self._threads, self._gpu)
         provider = self._session.get_providers()[0]
@@ -42,22 +42,22 @@ class OnnxBackend(Backend):
         self._random_outputs = random_outputs(checkpoint.path)
         self._first_inputs: Arrays = {}
         metadata = self._session.get_modelmeta().custom_metadata_map
-        self.spec = resolve_spec(metadata.get(SPEC_KEY), config, str(checkpoint.path))
+        self.spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
         self.info = ModelInfo(
             backend="onnx",
             device="cpu" if self._gpu is None else f"cuda:{self._gpu}",
             inputs=_ports(self._session.get_inputs()),
             outputs=_ports(self._session.get_outputs()),
-            details={"execution_provider": provider},
+            details={"format": "ONNX", "execution_provider": provider},
         )
 
     def predict(self, inputs: Arrays) -> Arrays:
         self._first_inputs = self._first_inputs or inputs
-        names = self.spec.outputs or list(self.info.outputs)
+        names = self.wanted or list(self.info.outputs)
         return dict(zip(names, self._session.run(names, inputs), strict=True))
 
     def holds_state(self) -> bool:
-        return not self._random_outputs.isdisjoint(self.spec.outputs or self.info.outputs)
+        return not self._random_outputs.isdisjoint(self.wanted or self.info.outputs)
 
     def reset(self, seed: int) -> None:
         if self.holds_state():
@@ -84,7 +84,7 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     providers: list[Any] = [_CPU]
-    if gpu is not None and _CUDA in ort.get_available_providers() and _has_cuda_driver():
+    if gpu is not None and _CUDA in ort.get_available_providers() and has_cuda_driver():
         ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
         providers.insert(0, (_CUDA, {"device_id": gpu}))
     try:
@@ -98,7 +98,7 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     return session
 
 
-def _has_cuda_driver() -> bool:
+def has_cuda_driver() -> bool:
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

@@ -42,6 +42,14 @@ class Port:
     dtype: str | None = None
     required: bool = True
 
+    def accepts(self, given: Port) -> bool:
+        if self.dtype not in (None, given.dtype):
+            return False
+        if self.shape is None or given.shape is None:
+            return True
+        axes = zip(self.shape, given.shape, strict=False)
+        return len(self.shape) == len(given.shape) and all(a in (None, b) for a, b in axes)
+
     def __str__(self) -> str:
         axes = ["?" if axis is None else str(axis) for axis in self.shape or ()]
         shape = "" if self.shape is None else f"[{', '.join(axes)}]"
@@ -66,6 +74,8 @@ class Backend(ABC):
 
     spec: PolicySpec
     info: ModelInfo
+    wanted: list[str] | None = None
+    """The outputs that `predict` must return. All of them until the harness has chosen."""
 
     def to_device(self, inputs: Arrays) -> Any:
         """The last part of preprocessing. The result goes to `predict`."""

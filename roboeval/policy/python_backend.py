@@ -1,8 +1,10 @@
-"""Running any object that follows `Policy`."""
+"""Running any object that follows `Policy`, or a bare function of the inputs."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,25 +12,35 @@ from roboeval.config.base import validated
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import ConfigError
-from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo, Policy
+from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo
 from roboeval.policy.specs import overridden
 
 
 class PythonBackend(Backend):
-    def __init__(self, policy: Policy, config: RolloutConfig) -> None:
+    def __init__(self, policy: Any, config: RolloutConfig) -> None:
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A Python policy chooses its own device. Drop --device.")
-        self._policy = policy
-        self.spec = overridden(validated(PolicySpec, policy.spec, "The policy's spec"), config)
+        self._predict = getattr(policy, "predict", policy)
+        self._reset = getattr(policy, "reset", lambda seed: None)
+        own = validated(PolicySpec, getattr(policy, "spec", {}), "The policy's spec")
+        self.spec = overridden(own, config)
         self.info = ModelInfo("python", "cpu")
+        self._torch: Any = sys.modules.get("torch")  # The policy may draw from its generator.
+        self._torch_state = self._torch and self._torch.get_rng_state()
 
     def predict(self, inputs: Arrays) -> Arrays:
-        result = self._policy.predict(inputs)
+        result = self._predict(inputs)
         outputs = result if isinstance(result, Mapping) else {ONLY_OUTPUT: result}
-        return {name: np.asarray(outputs[name]) for name in self.spec.outputs or outputs}
+        return {name: np.asarray(outputs[name]) for name in self.wanted or outputs}
 
     def reset(self, seed: int) -> None:
-        self._policy.reset(seed)
+        if self._torch:
+            self._torch.manual_seed(seed)
+        self._reset(seed)
+
+    def close(self) -> None:
+        if self._torch:
+            self._torch.set_rng_state(self._torch_state)
 
     def holds_state(self) -> bool:
         # Arbitrary code can't be looked into, so it has to say that it holds none.

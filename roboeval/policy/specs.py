@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from roboeval.config.base import validated
@@ -12,6 +13,7 @@ from roboeval.config.layers import merged
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError
+from roboeval.policy.statistics_file import read_statistics, with_numbers
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ _TRUSTED_FACTORIES = ("roboeval.demo.network:DemoNetwork",)
 OPT_IN = "If you trust where it came from, pass --trust-checkpoint."
 
 
-def resolve_spec(embedded: Any, config: RolloutConfig, origin: str) -> PolicySpec:
+def resolve_spec(embedded: Any, config: RolloutConfig, origin: Path) -> PolicySpec:
     """`embedded` is JSON text, a mapping or None, straight from an untrusted file."""
     try:
         data = json.loads(embedded) if embedded and isinstance(embedded, str | bytes) else embedded
@@ -29,15 +31,21 @@ def resolve_spec(embedded: Any, config: RolloutConfig, origin: str) -> PolicySpe
     own = validated(PolicySpec, data or {}, f"The spec inside {origin}")
     if not config.trust_checkpoint:
         _refuse_code(own, config, origin)
-    return overridden(own, config)
+    return overridden(own, config, origin.parent)
 
 
-def overridden(own: PolicySpec, config: RolloutConfig) -> PolicySpec:
-    layers = (spec.model_dump(exclude_unset=True) for spec in (own, config.policy))
-    spec = validated(PolicySpec, merged(*layers), "policy")
+def overridden(own: PolicySpec, config: RolloutConfig, folder: Path = Path()) -> PolicySpec:
+    layers = [spec.model_dump(exclude_unset=True) for spec in (own, config.policy)]
+    if config.deterministic or config.stochastic:
+        layers.append({"action": {"deterministic": config.deterministic}})
+    data = merged(*layers)
+    file = data.pop("statistics", None)
+    statistics = read_statistics(folder / file) if file else {}
+    origin = str(folder / file) if file else "policy.statistics names no file, so it"
+    spec = validated(PolicySpec, with_numbers(data, statistics, origin), "policy")
     before, after = _trained_with(own), _trained_with(spec)
     for key, value in before.items():
-        if value is not None and after[key] != value:
+        if value is not None and after[key] != value and not own.statistics:
             log.warning("The config overrides the checkpoint's own %s.", key)
     return spec
 
@@ -51,7 +59,7 @@ def _trained_with(spec: PolicySpec) -> Mapping[str, Any]:
     }
 
 
-def _refuse_code(own: PolicySpec, config: RolloutConfig, origin: str) -> None:
+def _refuse_code(own: PolicySpec, config: RolloutConfig, origin: Path) -> None:
     named = []
     if own.factory and own.factory not in _TRUSTED_FACTORIES and not config.policy.factory:
         named.append(own.factory)

@@ -15,13 +15,13 @@ import torch
 from roboeval.config.code import load_object, users_code
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError
+from roboeval.errors import CheckpointError, ConfigError, NoFactoryError
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo, Port
 from roboeval.policy.specs import overridden, resolve_spec
 from roboeval.policy.torch_files import ExportedModule, read_torch_file
 from roboeval.policy.torch_state import ModuleState
-from roboeval.policy.torch_weights import load_weights
+from roboeval.policy.torch_weights import count_values, load_weights
 
 
 class TorchBackend(Backend):
@@ -58,12 +58,12 @@ class TorchBackend(Backend):
         with torch.no_grad():
             outputs = self.forward(inputs)
         self._synchronise()
-        return {name: _to_numpy(outputs[name]) for name in self.spec.outputs or outputs}
+        return {name: _to_numpy(outputs[name]) for name in self.wanted or outputs}
 
     def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.spec.call == "dict":
             return named_outputs(self.module(dict(inputs)))
-        if self.spec.call == "positional":
+        if self.spec.call == "positional" or (self.info.inputs is None and len(inputs) == 1):
             return named_outputs(self.module(*inputs.values()))
         return named_outputs(self.module(**inputs))
 
@@ -100,17 +100,22 @@ class TorchBackend(Backend):
 def load_torch(checkpoint: Checkpoint, config: RolloutConfig) -> TorchBackend:
     device, origin = choose_device(config.device), str(checkpoint.path)
     file = read_torch_file(checkpoint.path, config.trust_checkpoint)
-    spec = resolve_spec(file.spec, config, origin)
+    spec = resolve_spec(file.spec, config, checkpoint.path)
     details = {"format": file.format}
     module = file.content
     if not isinstance(module, torch.nn.Module):
-        module = _build(spec, origin)
+        if spec.factory is None:
+            stated = spec.model_dump(mode="json", exclude_defaults=True)
+            raise NoFactoryError(origin, file.format, count_values(file.content), stated)
+        module = _build(spec.factory, spec.factory_kwargs)
         details["weights"] = load_weights(module, file.content, spec.weights, origin)
     return TorchBackend(module.to(device), spec, device, config.threads, **details)
 
 
-def borrow_module(module: torch.nn.Module, config: RolloutConfig) -> TorchBackend:
-    """A live module runs where it is: moving it would break the caller's optimiser."""
+def open_module(module: torch.nn.Module, config: RolloutConfig, borrowed: bool) -> TorchBackend:
+    """A borrowed module runs where it is: moving it would break the caller's optimiser."""
+    if not borrowed:
+        module.to(choose_device(config.device))
     tensors = itertools.chain(module.parameters(), module.buffers())
     device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     if config.device not in ("auto", device.type, str(device)):
@@ -137,6 +142,9 @@ def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:
     """Tensors by key, field or position. Nested ones join with dots: `1.0`."""
     if isinstance(result, torch.Tensor):
         return {name or ONLY_OUTPUT: result}
+    if isinstance(result, torch.distributions.Distribution):
+        name = name or ONLY_OUTPUT
+        return {name: result.sample(), f"deterministic_{name}": _centre(result)}
     result = result._asdict() if hasattr(result, "_asdict") else result
     parts = enumerate(result) if isinstance(result, list | tuple) else ()
     outputs: dict[str, torch.Tensor] = {}
@@ -145,23 +153,27 @@ def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:
     return outputs
 
 
+def _centre(distribution: Any) -> torch.Tensor:
+    """The mode. For a squashed Gaussian, the squashed mean, as actors are usually evaluated."""
+    if not isinstance(distribution, torch.distributions.TransformedDistribution):
+        return distribution.mode  # type: ignore[no-any-return]
+    centre = _centre(distribution.base_dist)
+    for transform in distribution.transforms:
+        centre = transform(centre)
+    return centre
+
+
 def _keeping_generators() -> Any:
     started = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     return torch.random.fork_rng(devices=list(started), device_type="cuda")
 
 
-def _build(spec: PolicySpec, origin: str) -> torch.nn.Module:
-    if spec.factory is None:
-        raise CheckpointError(
-            f"{origin} holds weights but not the model. Name the code that builds it, in a "
-            "roboeval.yaml in the training run's folder:\n"
-            "  policy:\n    factory: model.py:MyPolicy"
-        )
-    with users_code(f"Building the model {spec.factory}"), _keeping_generators():
+def _build(factory: str, kwargs: Mapping[str, Any]) -> torch.nn.Module:
+    with users_code(f"Building the model {factory}"), _keeping_generators():
         torch.manual_seed(0)  # What the constructor draws and doesn't save must not vary.
-        module = load_object(spec.factory)(**spec.factory_kwargs)
+        module = load_object(factory)(**kwargs)
     if not isinstance(module, torch.nn.Module):
-        raise CheckpointError(f"{spec.factory} gave a {type(module).__name__}, not an nn.Module.")
+        raise CheckpointError(f"{factory} gave a {type(module).__name__}, not an nn.Module.")
     return module
 
 
@@ -172,9 +184,11 @@ def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] |
         arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         return {each.name: Port(required=not each.has_default_value()) for each in arguments}
     exported = isinstance(module, ExportedModule)
-    signature = module.signature if exported else inspect.signature(module.forward)
+    own_call = type(module).__call__ is not torch.nn.Module.__call__  # As ACT's policies have.
+    entry = module.__call__ if own_call else module.forward
+    signature = module.signature if exported else inspect.signature(entry)
     parameters = signature.parameters.values()  # type: ignore[union-attr]
-    if any(each.kind == each.VAR_KEYWORD for each in parameters):
+    if any(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters):
         return None
     return {each.name: Port(required=each.default is each.empty) for each in parameters}
 

@@ -42,6 +42,10 @@ def load_weights(module: torch.nn.Module, content: Any, chosen: str | None, orig
     return chosen
 
 
+def count_values(content: Any) -> int:
+    return sum(tensor.numel() for _, _, tensor in _flattened(content))
+
+
 def _unwrapped(key: str) -> str:
     """Without the names that DataParallel and torch.compile add."""
     *path, leaf = key.split(".")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,14 +32,21 @@ def input_transform(spec: InputSpec) -> Transform:
     working = np.float32 if spec.cameras else np.float64
     stages = _arithmetic(spec, working, (-1, 1, 1) if channels_first else (-1,))
 
+    if not (resize or stages or channels_first or spec.one_hot or spec.shape):
+        return functools.partial(np.array, dtype=dtype)
+
     def transform(value: np.ndarray) -> np.ndarray:
         if resize:
             value = resize(value)
+        if spec.one_hot:
+            value = np.asarray(value)[..., None] == np.arange(spec.one_hot)
+        if spec.shape:
+            value = np.reshape(value, spec.shape)
         if channels_first:  # While it is still one byte a value.
             value = value.transpose(2, 0, 1)
         if not stages:
             return np.array(value, dtype, order="C")
-        value = np.array(value, working, order="C", ndmin=1)
+        value = np.array(value, working, order="C")
         for operation, operand in stages:
             operation(value, operand, out=value)
         return value.astype(dtype, copy=False)
@@ -56,9 +64,14 @@ def _arithmetic(
         centre, spread = centre_and_spread(spec.normalize)
         spread = np.where(np.abs(spread) < LEAST_SPREAD, 1, spread)
         stages += [(np.subtract, centre), (np.divide, spread)]
+    if (spec.scale, spec.offset) != (1, 0):
+        stages += [(np.multiply, spec.scale), (np.add, spec.offset)]
     if spec.clip is not None:
         stages += [(np.maximum, spec.clip[0]), (np.minimum, spec.clip[1])]
-    return [(operation, np.array(operand, working).reshape(shape)) for operation, operand in stages]
+    return [
+        (operation, np.array(operand, working).reshape(shape if np.size(operand) > 1 else ()))
+        for operation, operand in stages
+    ]
 
 
 def _resizer(size: tuple[int, int], interpolation: str) -> Transform:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import mujoco
@@ -83,7 +84,13 @@ class Cameras:
         self.names = camera_names(model)
         self.quality: Quality = "native"
         """Only an environment that is kept for filming may have another."""
+        self._free: dict[str, Mapping[str, Any]] = {}
         self._canvases: dict[tuple[tuple[int, int], Quality], Canvas] = {}
+
+    def add_free(self, name: str, settings: Mapping[str, Any]) -> None:
+        """A camera outside the model: MuJoCo's default view, with these MjvCamera fields set."""
+        if name not in self.names:
+            self.names, self._free[name] = (*self.names, name), settings
 
     def render(self, name: str, size: tuple[int, int]) -> np.ndarray:
         if name not in self.names:
@@ -92,8 +99,13 @@ class Cameras:
         if key not in self._canvases:
             self._canvases[key] = Canvas(self._model, *key)
         camera = mujoco.MjvCamera()
-        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
-        camera.fixedcamid = self._model.camera(name).id
+        if name in self._free:
+            mujoco.mjv_defaultFreeCamera(self._model, camera)
+            for field, value in self._free[name].items():
+                setattr(camera, field, value)
+        else:
+            camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+            camera.fixedcamid = self._model.camera(name).id
         return self._canvases[key].draw(self._model, self._data, camera)
 
     def close(self) -> None:

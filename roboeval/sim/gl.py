@@ -18,12 +18,14 @@ _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "software", "gdi generi
 def open_context(width: int, height: int) -> Any:
     """A new, current context: EGL on Linux, unless MUJOCO_GL names another back end."""
     try:
-        if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
+        if sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl"):
             from mujoco.egl import GLContext
         else:
             GLContext = mujoco.GLContext
         context = GLContext(width, height)
         context.make_current()
+        if getattr(context, "_context", True) is None:
+            raise RuntimeError("no window could be opened")
     except Exception as error:  # Each back end fails in its own way, even with AttributeError.
         raise RenderError(
             f"OpenGL isn't available ({first_line(error)}). On Debian or Ubuntu run "

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from roboeval.config.code import load_object, names_a_file, users_code
 from roboeval.config.env_spec import EnvSpec
-from roboeval.errors import EnvError, suggest
+from roboeval.errors import EnvError
 from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.env import Env
 
@@ -16,14 +17,8 @@ _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
 
 
 def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
-    if name == DEMO_TASK:
-        factory = DemoTransfer
-    elif names_a_file(name):
-        factory = load_object(name)
-    else:
-        raise EnvError(f"Unknown environment '{name}'. {suggest(name, [DEMO_TASK])}")
     with users_code(f"Making the environment {name}"):
-        env: Env = factory(**kwargs)
+        env = _construct(name, kwargs)
         missing = [member for member in _ENV_MEMBERS if member not in dir(env)]
         if missing:
             raise EnvError(
@@ -33,3 +28,18 @@ def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
         if not isinstance(env.spec, EnvSpec):
             raise EnvError(f"The `spec` of {name} must be a roboeval.EnvSpec.")
     return env
+
+
+def _construct(name: str, kwargs: Mapping[str, Any]) -> Env:
+    if name == DEMO_TASK:
+        return DemoTransfer(**kwargs)
+    if not names_a_file(name):
+        from roboeval.sim.gym_registry import make_gym
+
+        return make_gym(name, kwargs, also_known=DEMO_TASK)
+    made = load_object(name)(**kwargs)
+    if "gymnasium" in sys.modules and isinstance(made, sys.modules["gymnasium"].Env):
+        from roboeval.sim.gym_registry import adapt
+
+        return adapt(made, made.spec.max_episode_steps if made.spec else None)
+    return made  # type: ignore[no-any-return]

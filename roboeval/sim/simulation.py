@@ -113,7 +113,8 @@ def check_stable(warning_counts: np.ndarray) -> None:
 
 def unwatched_data(env: Env) -> list[mujoco.MjData]:
     """The MuJoCo data of an environment that steps it without a Simulation."""
-    attributes = () if simulation_of(env) else getattr(env, "__dict__", {}).values()
+    owner = getattr(env, "unwrapped", env)
+    attributes = () if simulation_of(env) else getattr(owner, "__dict__", {}).values()
     return [value for value in attributes if isinstance(value, mujoco.MjData)]
 
 

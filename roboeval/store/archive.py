@@ -86,12 +86,13 @@ def _checkpoint_files(run: Run) -> Iterator[tuple[str, Path]]:
     record = run.manifest.checkpoint if run.manifest else None
     if record is None or record.path is None or record.sha256 is None:
         raise RunFolderError(f"{run.path} names no checkpoint file. Drop --include-checkpoint.")
-    weights = Path(record.path)
-    if not weights.is_file() or sha256_of(weights) != record.sha256:
-        raise RunFolderError(
-            f"{weights} is gone or has changed since {run.path.name}. Drop --include-checkpoint."
-        )
-    yield f"checkpoint-{record.sha256[:12]}/{weights.name}", weights
+    for path, expected in {record.path: record.sha256, **record.companions}.items():
+        file = Path(path)
+        if not file.is_file() or sha256_of(file) != expected:
+            raise RunFolderError(
+                f"{file} is gone or has changed since {run.path.name}. Drop --include-checkpoint."
+            )
+        yield f"checkpoint-{record.sha256[:12]}/{file.name}", file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:

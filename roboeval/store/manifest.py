@@ -21,6 +21,8 @@ class CheckpointRecord(Record):
     """Null, like the hash, for a live object."""
     sha256: str | None = None
     step: int | None = None
+    companions: dict[str, str] = {}
+    """The SHA-256 of each other file that it is made of, by path."""
 
 
 class Provenance(Record):

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roboeval import PolicySpec, RoboevalError, rollout
+from roboeval import EnvSpec, PolicySpec, RoboevalError, rollout
 from roboeval.engine.schedule import Schedule
 from roboeval.policy.feeder import Feeder
 from tests.assets.models import Corners
@@ -19,7 +19,9 @@ ONCE = {"episodes": 1, "no_video": True}
 @given(k=st.integers(1, 6), history=st.integers(1, 9), padding=st.sampled_from(["repeat", "zeros"]))
 def test_history_is_the_last_steps_in_order(k, history, padding):
     feeder = Feeder(
-        PolicySpec(inputs={"x": {"state": "t", "history": history, "padding": padding}})
+        PolicySpec(inputs={"x": {"state": "t", "history": history, "padding": padding}}),
+        EnvSpec(state={"t": (1,)}, action_dim=1, control_hz=1),
+        seed=0,
     )
     schedule = Schedule(k)
     for step in range(20):

@@ -1,0 +1,52 @@
+"""gym-aloha, without the three frames that it draws on every step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+from dm_control.rl.control import PhysicsError
+from gymnasium import spaces
+
+from roboeval.errors import DivergedError
+from roboeval.sim.env import StepResult
+from roboeval.sim.gym_env import MujocoGymEnv
+
+POLICY_CAMERA = "top"
+
+
+class AlohaEnv(MujocoGymEnv):
+    def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
+        core: Any = env.unwrapped
+        task = core._env.task
+        task.get_observation = lambda physics: {
+            "agent_pos": task.get_qpos(physics),
+            "agent_vel": task.get_qvel(physics),
+            "environment_state": task.get_env_state(physics),
+        }
+        core._format_raw_obs = lambda state: state
+        example = task.get_observation(core._env.physics)
+        core.observation_space = spaces.Dict(
+            {
+                key: spaces.Box(-np.inf, np.inf, value.shape, np.float64)
+                for key, value in example.items()
+            }
+        )
+        super().__init__(env, max_steps)
+        size = core.observation_width, core.observation_height
+        self.spec = self.spec.model_copy(update={"camera_sizes": {POLICY_CAMERA: size}})
+
+    def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        physics = self.unwrapped._env.physics
+        return physics.model.ptr, physics.data.ptr
+
+    def _cameras(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([POLICY_CAMERA, *self.simulation.cameras.names]))
+
+    def step(self, action: np.ndarray) -> StepResult:
+        try:
+            return super().step(action)
+        except PhysicsError as error:
+            raise DivergedError(f"The physics diverged: {error}") from None

@@ -1,0 +1,172 @@
+"""Any Gymnasium environment as an `Env`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+
+from roboeval.config.env_spec import ACTION_MASK, EnvSpec
+from roboeval.errors import EnvError, RenderError
+from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
+from roboeval.sim.simulation import Simulation
+
+OWN_RENDER = "render"
+"""The camera that is the environment's own `render()`."""
+FREE_CAMERA = "free"
+_UNKNOWN_RATE_HZ = 30.0
+_SUCCESS_KEYS = ("is_success", "success")
+
+
+class GymEnv:
+    """Actions are passed on unclipped. The step limit is left to the episode loop."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
+        self._env = env
+        self.unwrapped: Any = env.unwrapped
+        self._actions = ActionLayout(env.action_space)
+        leaves = observation_leaves(env.observation_space)
+        self._paths = {key: path for key, (path, _) in leaves.items()}
+        self._images = {key: leaf for key, (_, leaf) in leaves.items() if is_image(leaf)}
+        self._observation, self._info = env.reset(seed=0)
+        state = {key: leaf.shape for key, (_, leaf) in leaves.items()}
+        if ACTION_MASK in self._info and ACTION_MASK not in state:
+            state[ACTION_MASK] = (sum(self._actions.branches),)
+        period = getattr(env.unwrapped, "dt", None)
+        rate = 1 / period if period else env.metadata.get("render_fps") or _UNKNOWN_RATE_HZ
+        self.spec = EnvSpec(
+            state=state,
+            action_dim=self._actions.continuous,
+            action_branches=tuple(self._actions.branches),
+            control_hz=round(rate, 9),
+            max_steps=max_steps,
+            cameras=self._cameras(),
+            camera_sizes={key: leaf.shape[1::-1] for key, leaf in self._images.items()},
+        )
+
+    def _cameras(self) -> tuple[str, ...]:
+        return (OWN_RENDER,) * (self._env.render_mode == "rgb_array") + tuple(self._images)
+
+    def reset(self, seed: int) -> StepResult:
+        self._observation, self._info = self._env.reset(seed=seed)
+        return StepResult(success=_success_in(self._info))
+
+    def step(self, action: np.ndarray) -> StepResult:
+        answer = self._env.step(self._actions.unflatten(action))
+        self._observation, reward, terminated, truncated, self._info = answer
+        return StepResult(reward, _success_in(self._info), terminated, truncated)  # type: ignore[arg-type]
+
+    def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        state = {}
+        for key in keys:
+            if key in self._paths:
+                value = self._observation
+                for part in self._paths[key]:
+                    value = value[part]
+                state[key] = np.asarray(value)
+            else:
+                mask = self._info[key]
+                state[key] = np.concatenate(mask) if isinstance(mask, tuple) else np.asarray(mask)
+        return state
+
+    def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        if camera in self._images:
+            return _fitted(self.read([camera])[camera], size)
+        try:
+            return _fitted(np.asarray(self._env.render()), size)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise RenderError(f"{error}, or pass --no-video.") from None
+
+    def close(self) -> None:
+        self._env.close()
+
+
+class MujocoGymEnv(GymEnv):
+    """Its model's cameras are drawn on demand, and filmed by replay."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
+        self.unwrapped = env.unwrapped
+        self.simulation = Simulation(*self._model_and_data())
+        super().__init__(env, max_steps)
+        # Gymnasium-Robotics moves its goal marker only when it is about to draw.
+        self._marks_goal = hasattr(self.unwrapped, "_render_callback") and hasattr(
+            self.unwrapped, "goal"
+        )
+
+    def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        return self.unwrapped.model, self.unwrapped.data
+
+    def _cameras(self) -> tuple[str, ...]:
+        cameras = self.simulation.cameras
+        named = cameras.names
+        renderer = getattr(self.unwrapped, "mujoco_renderer", None)
+        cameras.add_free(FREE_CAMERA, getattr(renderer, "default_cam_config", None) or {})
+        first = "track" if "track" in named else FREE_CAMERA
+        return tuple(dict.fromkeys([first, *cameras.names]))
+
+    def reset(self, seed: int) -> StepResult:
+        self.simulation.restore_pristine_model()
+        result = super().reset(seed)
+        if self._model_and_data()[1] is not self.simulation.data:
+            raise EnvError(
+                "This environment builds a new MuJoCo model at reset, so it can't be replayed. "
+                "Wrap it in a class that follows roboeval.Env."
+            )
+        self.simulation.refresh_assets()
+        return result
+
+    def step(self, action: np.ndarray) -> StepResult:
+        result = super().step(action)
+        self.simulation.check_stable()
+        return result
+
+    def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        if self._marks_goal:
+            self.unwrapped._render_callback()
+        return self.simulation.cameras.render(camera, size)
+
+    def snapshot(self) -> Snapshot:
+        snapshot = self.simulation.snapshot()
+        return {**snapshot, "goal": np.array(self.unwrapped.goal)} if self._marks_goal else snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.simulation.restore(snapshot)
+        if self._marks_goal:
+            self.unwrapped.goal = snapshot["goal"].copy()
+
+    def close(self) -> None:
+        self.simulation.cameras.close()
+        super().close()
+
+
+def is_mujoco(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether it can be replayed. An observation that is already an image couldn't be."""
+    images = any(is_image(leaf) for _, leaf in observation_leaves(env.observation_space).values())
+    return isinstance(getattr(env.unwrapped, "data", None), mujoco.MjData) and not images
+
+
+def _success_in(info: Mapping[str, Any]) -> bool | None:
+    for key in _SUCCESS_KEYS:
+        if info.get(key) is not None:
+            return bool(info[key])
+    return None
+
+
+def _fitted(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Scaled to fit, with black bars rather than distortion."""
+    height, width = frame.shape[:2]
+    if (width, height) == size:
+        return frame[:, :, :3]
+    import cv2
+
+    scale = min(size[0] / width, size[1] / height)
+    inner = max(round(width * scale), 1), max(round(height * scale), 1)
+    left, top = (size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2
+    canvas = np.zeros((size[1], size[0], 3), np.uint8)
+    scaled = cv2.resize(frame[:, :, :3], inner, interpolation=cv2.INTER_AREA)
+    canvas[top : top + inner[1], left : left + inner[0]] = scaled
+    return canvas

@@ -1,0 +1,80 @@
+"""From a Gymnasium id to the right adapter."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from roboeval.config.code import import_code
+from roboeval.errors import EnvError, nearest
+from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, is_mujoco
+
+_NAMESPACES = {
+    "gym_aloha": 'Install roboeval with its "aloha" extra.',
+    "gym_pusht": "Run `pip install gym-pusht`.",
+    "gym_xarm": "Run `pip install gym-xarm`.",
+}
+"""The only packages that an id imports by itself, since a checkpoint's spec may give the id."""
+
+
+def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
+    module, _, env_id = name.rpartition(":")
+    if module:
+        import_code(module)
+    _register(env_id)
+    if env_id not in gymnasium.registry:
+        near = nearest(env_id, [also_known, *gymnasium.registry])
+        guess = f" Did you mean '{near}'?" if near else ""
+        raise EnvError(
+            f"Unknown environment '{env_id}'.{guess} Give {also_known}, file.py:Class, a Gymnasium "
+            "id with its version, or module:Id to import the module that registers it."
+        )
+    options = {"disable_env_checker": True, **kwargs}
+    limit = options.pop("max_episode_steps", gymnasium.spec(env_id).max_episode_steps)
+    try:
+        # Without its TimeLimit, so that --max-steps can go past the registered limit.
+        env = gymnasium.make(env_id, max_episode_steps=-1, **options)
+        replayed = is_mujoco(env) or _is_aloha(env)
+        if (
+            not replayed
+            and not env.render_mode
+            and "rgb_array" in env.metadata.get("render_modes", ())
+        ):
+            env.close()
+            env = gymnasium.make(env_id, max_episode_steps=-1, render_mode="rgb_array", **options)
+    except gymnasium.error.Error as error:
+        raise EnvError(f"Gymnasium can't make {env_id}: {error}") from None
+    return adapt(env, limit)
+
+
+def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
+    if _is_aloha(env):
+        from roboeval.sim.aloha import AlohaEnv
+
+        return AlohaEnv(env, max_steps)
+    return (MujocoGymEnv if is_mujoco(env) else GymEnv)(env, max_steps)
+
+
+def _is_aloha(env: gymnasium.Env[Any, Any]) -> bool:
+    # Not a subclass, nor inside the user's wrappers: those may make use of the frames.
+    while isinstance(env, gymnasium.wrappers.OrderEnforcing):
+        env = env.env
+    return type(env).__module__ == "gym_aloha.env"
+
+
+def _register(env_id: str) -> None:
+    namespace = env_id.partition("/")[0]
+    if namespace in _NAMESPACES:
+        if importlib.util.find_spec(namespace) is None:
+            raise EnvError(f"{env_id} needs the package {namespace}. {_NAMESPACES[namespace]}")
+        if sys.platform == "linux":
+            os.environ.setdefault("MUJOCO_GL", "egl")  # Or dm_control looks for a display.
+        importlib.import_module(namespace)
+    elif env_id not in gymnasium.registry and importlib.util.find_spec("gymnasium_robotics"):
+        importlib.import_module("gymnasium_robotics")

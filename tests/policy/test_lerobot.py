@@ -1,0 +1,119 @@
+"""LeRobot's checkpoints act as they do in LeRobot."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from roboeval import rollout
+from roboeval.engine.seeds import Stream, derived_seed
+from roboeval.sim.loading import make_env
+from tests.support import actions, write_yaml
+
+pytest.importorskip("lerobot", reason="needs the lerobot extra")
+
+from lerobot.envs.utils import preprocess_observation
+from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+
+from tools.lerobot_checkpoint import save_checkpoint
+
+ALOHA, SIZE, STEPS = "gym_aloha/AlohaTransferCube-v0", (64, 48), 10
+SMALL_FRAMES = {"observation_width": 64, "observation_height": 48}
+OPTIONS = {
+    "env": ALOHA,
+    "env_kwargs": SMALL_FRAMES,
+    "episodes": 1,
+    "max_steps": STEPS,
+    "no_video": True,
+}
+ACT = {"chunk_size": 6, "dim_model": 32, "dim_feedforward": 32, "n_encoder_layers": 1}
+DIFFUSION = {"horizon": 8, "down_dims": (16, 32), "crop_shape": None, "num_inference_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def act(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("act"), "act", SIZE, n_action_steps=4, **ACT)
+
+
+def lerobots_actions(folder, kind, noises=None):
+    policy = get_policy_class(kind).from_pretrained(folder)
+    before, after = make_pre_post_processors(policy.config, folder)
+    chosen = []
+    with closing(make_env(ALOHA, SMALL_FRAMES)) as env:
+        env.reset(0)
+        for step in range(STEPS):
+            seen = {"pixels": {"top": env.render("top", SIZE)}, **env.read(["agent_pos"])}
+            noise = (
+                {"noise": torch.tensor(noises[step // 4], dtype=torch.float32)}
+                if kind == "diffusion"
+                else {}
+            )
+            action = policy.select_action(before(preprocess_observation(seen)), **noise)
+            chosen.append(after(action)[0].numpy())
+            env.step(chosen[-1])
+    return np.array(chosen)
+
+
+def test_act_equals_select_action(act):
+    shutil.copytree(act, "runs/mine/checkpoints/000100/pretrained_model")
+    run = rollout("step100", threads=torch.get_num_threads(), **OPTIONS)
+    np.testing.assert_array_equal(actions(run), lerobots_actions(act, "act"))
+    assert run.summary.episodes[0].num_model_forwards == 3
+    assert not run.manifest.warnings
+
+
+def test_diffusion_equals_select_action_given_the_same_noise():
+    folder = save_checkpoint(
+        Path("dp"), "diffusion", SIZE, n_action_steps=4, noise_scheduler_type="DDIM", **DIFFUSION
+    )
+    noises = np.random.default_rng(derived_seed(0, Stream.INPUT_NOISE)).standard_normal(
+        (3, 1, 8, 14)
+    )
+    run = rollout(folder, **OPTIONS)
+    np.testing.assert_allclose(
+        actions(run), lerobots_actions(folder, "diffusion", noises), atol=1e-5
+    )
+
+
+def test_the_environment_comes_from_the_training_config(act):
+    shutil.copytree(act, "copy")
+    env = {"type": "aloha", "task": "AlohaInsertion-v0", "fps": 50}
+    Path("copy/train_config.json").write_text(json.dumps({"env": env}))
+    run = rollout("copy", **OPTIONS | {"env": None})
+    assert run.manifest.config["env"] == "gym_aloha/AlohaInsertion-v0"
+
+
+def drop_tensors(file, prefix):
+    save_file({k: v for k, v in load_file(file).items() if not k.startswith(prefix)}, file)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "prefix"),
+    [
+        ("policy_preprocessor*.safetensors", "observation.state"),
+        ("policy_postprocessor*.safetensors", "action"),
+        ("model.safetensors", "model.action_head.bias"),
+    ],
+)
+def test_c1_missing_statistics_or_weights_are_refused(act, refused, pattern, prefix):
+    drop_tensors(next(shutil.copytree(act, Path("copy")).glob(pattern)), prefix)
+    assert prefix in refused(
+        "rollout", "--ckpt", "copy", "--config", write_yaml("c.yaml", **OPTIONS)
+    )
+
+
+def test_another_image_size_is_refused(act, refused):
+    message = refused("rollout", "--ckpt", act, "--env", ALOHA)
+    assert "64x48" in message
+    assert "640x480" in message
+
+
+def test_c9_a_processor_that_names_code_is_refused(act, refused):
+    file = shutil.copytree(act, Path("copy")) / "policy_preprocessor.json"
+    file.write_text(json.dumps({"steps": [{"class": "payload.Step", "config": {}}]}))
+    assert "payload.Step" in refused("rollout", "--ckpt", "copy", "--env", ALOHA)
