@@ -38,6 +38,14 @@ class NoFactoryError(CheckpointError):
         )
 
 
+class TrainingModeError(CheckpointError):
+    """A graph was saved with dropout or batch norm still training."""
+
+
+class ExportError(RoboevalError):
+    """A model can't be exported, or its export isn't the same policy."""
+
+
 class PolicyTimeoutError(CheckpointError):
     """A remote policy didn't answer in time."""
 

@@ -56,7 +56,7 @@ SEEK_GOAL = {"inputs": {"obs": {"state": "goal"}}}
 
 def write_yaml(path, **content):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(yaml.safe_dump(content))
+    Path(path).write_text(yaml.safe_dump(content, sort_keys=False))
     return Path(path)
 
 

@@ -62,8 +62,10 @@ def _rescored(run: Run, threshold: float) -> Run:
     return dataclasses.replace(run, episodes=episodes)
 
 
-def compare_runs(runs: Sequence[Run], success_reward: float | None) -> Comparison:
-    labels, stages = distinct_labels(runs), _stages(runs)
+def compare_runs(
+    runs: Sequence[Run], success_reward: float | None, labels: Sequence[str] = ()
+) -> Comparison:
+    labels, stages = labels or distinct_labels(runs), _stages(runs)
     results = [
         _result(run, label, stages, success_reward) for run, label in zip(runs, labels, strict=True)
     ]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import signal
 import sys
 
 import typer
 
-from roboeval.cli import archive, compare, doctor, inspect, render, report, restore, rollout, verify
-from roboeval.cli import list as list_runs
 from roboeval.errors import (
     DamagedArchiveError,
+    ExportError,
     RoboevalError,
     RunFailedError,
     UserCodeError,
@@ -27,19 +27,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (
-    rollout,
-    compare,
-    report,
-    list_runs,
-    render,
-    archive,
-    verify,
-    restore,
-    inspect,
-    doctor,
-):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+COMMANDS = (
+    *("rollout", "compare", "report", "list", "render", "archive", "verify", "restore"),
+    *("export", "parity", "inspect", "doctor"),
+)
+for _name in COMMANDS:
+    app.command(_name)(importlib.import_module(f"roboeval.cli.{_name}").command)
 
 
 class _AboveProgressBars(logging.Handler):
@@ -63,7 +56,7 @@ def run(arguments: list[str] | None = None) -> int:
         return int(end.code or 0)
     except RoboevalError as error:
         _report(error)
-        return 1 if isinstance(error, RunFailedError | DamagedArchiveError) else 2
+        return 1 if isinstance(error, RunFailedError | DamagedArchiveError | ExportError) else 2
     except OSError as error:
         if error.filename is None:
             raise

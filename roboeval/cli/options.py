@@ -33,6 +33,12 @@ SuccessReward = Annotated[
 EmbedVideos = Annotated[
     bool, Option("--embed-videos", help="Put the videos inside the report, to send it alone.")
 ]
+MaxSteps = Annotated[int | None, Option(metavar="N", help="[default: the environment's limit]")]
+ParityEpisodes = Annotated[
+    int, Option(metavar="N", min=0, help="Episodes for each model to run; 0 for none.")
+]
+Atol = Annotated[float, Option(metavar="X", min=0, help="The absolute error that is allowed.")]
+Rtol = Annotated[float, Option(metavar="X", min=0, help="The relative error allowed on top.")]
 
 
 def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -24,9 +24,7 @@ def command(
     seed: Annotated[
         int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0]")
     ] = None,
-    max_steps: Annotated[
-        int | None, Option(metavar="N", help="[default: the environment's limit]")
-    ] = None,
+    max_steps: shared.MaxSteps = None,
     action_steps: Annotated[
         int | None, Option(metavar="K", help="Steps between model calls. [default: the spec's]")
     ] = None,

@@ -20,6 +20,7 @@ from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
+from roboeval.policy.protocol import Backend
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import make_env
 from roboeval.sim.simulation import check_stable, start_hash, unwatched_data
@@ -36,7 +37,10 @@ class Rig:
         with ExitStack() as stack:
             stack.enter_context(keeping_globals())
             self.threads = {"llvmpipe": stack.enter_context(threads.capped_renderer(count))}
-            self.policy = stack.enter_context(closing(open_policy(source, config)))
+            if isinstance(source, Backend):  # Its owner will close it.
+                self.policy = source
+            else:
+                self.policy = stack.enter_context(closing(open_policy(source, config)))
             self.threads[self.policy.info.backend] = count
             name = config.env or self.policy.spec.env
             if name is None:

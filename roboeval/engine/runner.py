@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -40,16 +40,21 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     An episode that fails is part of the results. Bad input raises a `RoboevalError` before any
     folder is made.
     """
+    with collected_warnings() as warnings:
+        request = make_request(ckpt, config, options)
+    return run_request(request, warnings)
+
+
+def run_request(request: Request, earlier_warnings: Sequence[str] = ()) -> Run:
     wall_time: dict[str, float] = {}
     with collected_warnings() as warnings, _stage(wall_time, "setup"):
-        request = make_request(ckpt, config, options)
         if request.config.out:
             layout.check_unused(request.config.out)
         rig = Rig(request.source, request.config)
     with closing(rig), ExitStack() as held:
         wall_time["warm_up"] = rig.warm_up.seconds
         wall_time["setup"] -= rig.warm_up.seconds
-        manifest = _new_manifest(request, rig, warnings)
+        manifest = _new_manifest(request, rig, [*earlier_warnings, *warnings])
         folder = _new_folder(request, rig, manifest)
         held.enter_context(writing(folder))
         write_record(folder / layout.MANIFEST, manifest)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnxruntime as ort
 
-from roboeval.config.policy_spec import SPEC_KEY
+from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, first_line
 from roboeval.policy.checkpoint import Checkpoint
@@ -39,17 +39,23 @@ class OnnxBackend(Backend):
         if gpu and provider != _CUDA:
             _report_no_cuda(config.device)
             self._gpu = None
-        self._random_outputs = random_outputs(checkpoint.path)
+        self.random_outputs = random_outputs(checkpoint.path)
         self._first_inputs: Arrays = {}
         metadata = self._session.get_modelmeta().custom_metadata_map
+        if SOURCE_HASH_KEY in metadata:
+            config = _without_torch_names(config, _ports(self._session.get_outputs()))
         self.spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
         self.info = ModelInfo(
             backend="onnx",
             device="cpu" if self._gpu is None else f"cuda:{self._gpu}",
             inputs=_ports(self._session.get_inputs()),
             outputs=_ports(self._session.get_outputs()),
-            details={"format": "ONNX", "execution_provider": provider},
+            details={"format": "ONNX", "execution_provider": provider} | self._precision(),
         )
+
+    def _precision(self) -> dict[str, bool]:
+        options = self._session.get_provider_options().get(_CUDA)
+        return {"tf32": options.get("use_tf32", "1") == "1"} if options else {}
 
     def predict(self, inputs: Arrays) -> Arrays:
         self._first_inputs = self._first_inputs or inputs
@@ -57,7 +63,7 @@ class OnnxBackend(Backend):
         return dict(zip(names, self._session.run(names, inputs), strict=True))
 
     def holds_state(self) -> bool:
-        return not self._random_outputs.isdisjoint(self.wanted or self.info.outputs)
+        return not self.random_outputs.isdisjoint(self.wanted or self.info.outputs)
 
     def reset(self, seed: int) -> None:
         if self.holds_state():
@@ -66,6 +72,18 @@ class OnnxBackend(Backend):
             self._session = _open(self._checkpoint, self._threads, self._gpu)
             if self._first_inputs:
                 self.predict(self._first_inputs)  # A new session's first call is slow.
+
+
+def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> RolloutConfig:
+    """A training run's config serves its exports too, whose outputs have been renamed."""
+    policy = config.policy.model_dump(exclude_unset=True)
+    for key in ("output", "deterministic_output"):
+        if not outputs.keys() >= set(getattr(config.policy.action, key)):
+            del policy["action"][key]
+    for name, each in config.policy.inputs.items():
+        if each.previous_output and each.previous_output not in outputs:
+            del policy["inputs"][name]["previous_output"]
+    return config.model_copy(update={"policy": PolicySpec(**policy)})
 
 
 def source_hash(checkpoint: Checkpoint) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from roboeval.errors import CheckpointError
+from roboeval.errors import TrainingModeError
 
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
 _TELLTALES = (*_RANDOM, "Dropout", "BatchNormalization")
@@ -57,7 +57,7 @@ def _refuse_training_mode(nodes: list[Any], graph: Any, path: Path) -> None:
     for node in nodes:
         flagged = any(each.name == "training_mode" and each.i for each in node.attribute)
         if flagged or (node.op_type == "Dropout" and true.intersection(node.input[2:])):
-            raise CheckpointError(
+            raise TrainingModeError(
                 f"{path} was exported in training mode: its {node.op_type} is still active. "
                 "Call model.eval() and export it again."
             )

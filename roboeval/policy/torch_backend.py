@@ -36,6 +36,7 @@ class TorchBackend(Backend):
         **details: Any,
     ) -> None:
         self.spec, self.device = spec, device
+        details |= _cuda_details(device) if device.type == "cuda" else {}
         self.info = ModelInfo("torch", str(device), _input_ports(module, spec), details=details)
         self._undo = ExitStack()
         self._undo.enter_context(_keeping_generators())
@@ -81,7 +82,10 @@ class TorchBackend(Backend):
 
     def holds_state(self) -> bool:
         drew = not all(map(torch.equal, self._generators, self._generator_states()))
-        return drew or self._state.buffers_changed()
+        return drew or self.buffers_changed()
+
+    def buffers_changed(self) -> bool:
+        return self._state.buffers_changed()
 
     def close(self) -> None:
         self._undo.close()
@@ -136,6 +140,18 @@ def choose_device(name: str) -> torch.device:
             "devices. Use --device cpu, or install a build of torch for this machine's GPU."
         )
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def _cuda_details(device: torch.device) -> dict[str, Any]:
+    """By default torch uses TF32 for convolutions only, and ONNX Runtime for products too."""
+    backends = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # Reading the older flags raises once these have been set.
+        matmul = backends.cuda.matmul.fp32_precision == "tf32"
+        convolution = backends.cudnn.conv.fp32_precision == "tf32"
+    else:
+        matmul, convolution = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+    name = torch.cuda.get_device_name(device)
+    return {"gpu": name, "tf32_matmul": matmul, "tf32_convolution": convolution}
 
 
 def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:

@@ -18,7 +18,7 @@ from safetensors import safe_open
 
 from roboeval.config.code import users_code
 from roboeval.config.policy_spec import SPEC_KEY
-from roboeval.errors import CheckpointError, RoboevalError, first_line
+from roboeval.errors import CheckpointError, RoboevalError, TrainingModeError, first_line
 from roboeval.policy.specs import OPT_IN
 
 _TRAINING_FLAGS = ("train", "training")
@@ -91,7 +91,7 @@ def _read_pickle(path: Path, trusted: bool) -> TorchFile:
 def _read_torchscript(path: Path) -> TorchFile:
     extra = {SPEC_KEY: ""}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", ".*is deprecated")
         module = torch.jit.load(path, map_location="cpu", _extra_files=extra)  # type: ignore[no-untyped-call]
     for node in module.inlined_graph.nodes():
         if "dropout" in node.kind() or "batch_norm" in node.kind():
@@ -135,8 +135,8 @@ class ExportedModule(torch.nn.Module):
         return self.graph(*named.values(), **keywords)
 
 
-def _in_training_mode(path: Path, operation: str) -> CheckpointError:
-    return CheckpointError(
+def _in_training_mode(path: Path, operation: str) -> TrainingModeError:
+    return TrainingModeError(
         f"{path} was traced in training mode, and its {operation} can't be switched off. "
         "Call model.eval() and save it again."
     )

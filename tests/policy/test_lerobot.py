@@ -117,3 +117,11 @@ def test_c9_a_processor_that_names_code_is_refused(act, refused):
     file = shutil.copytree(act, Path("copy")) / "policy_preprocessor.json"
     file.write_text(json.dumps({"steps": [{"class": "payload.Step", "config": {}}]}))
     assert "payload.Step" in refused("rollout", "--ckpt", "copy", "--env", ALOHA)
+
+
+def test_act_exports_with_its_normalisation(act, cli):
+    config = write_yaml("c.yaml", **OPTIONS)
+    result = cli("export", "--ckpt", act, "-o", "act.onnx", "--config", config, "--episodes=1")
+    assert result.code == 0, result
+    exported = rollout("act.onnx", **OPTIONS)
+    np.testing.assert_allclose(actions(exported), lerobots_actions(act, "act"), atol=1e-4)

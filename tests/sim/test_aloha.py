@@ -25,6 +25,7 @@ def test_states_rewards_and_frames_are_bit_identical(task):
         moves = np.float32(start + np.random.default_rng(0).normal(0, 0.2, (4, 14)))
         assert np.abs(moves).max() > 1  # Outside the declared range, and not to be clipped.
         expected = [theirs.step(move) for move in moves]
+        theirs.unwrapped._env.physics.free()
         ours.reset(5)
         for move, (seen, reward, _, _, info) in zip(moves, expected, strict=True):
             assert ours.step(move)[:2] == (reward, info["is_success"])

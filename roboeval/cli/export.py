@@ -1,0 +1,49 @@
+"""`roboeval export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from roboeval.cli import options as shared
+from roboeval.cli.parity import describe
+
+
+def command(
+    ckpt: Annotated[str, Option(metavar="NAME_OR_PATH", help="A torch checkpoint.")],
+    out: Annotated[Path, Option("--out", "-o", metavar="FILE.onnx", help="A new file.")],
+    env: shared.Env = None,
+    config: shared.Config = None,
+    episodes: shared.ParityEpisodes = 10,
+    max_steps: shared.MaxSteps = None,
+    atol: shared.Atol = 1e-4,
+    rtol: shared.Rtol = 1e-4,
+    no_parity: Annotated[bool, Option("--no-parity", help="Don't check the file.")] = False,
+    optimize: Annotated[
+        bool, Option("--optimize", help="Simplify the graph now, which takes far longer.")
+    ] = False,
+    trust_checkpoint: shared.Trust = None,
+) -> None:
+    """Write one ONNX file that carries its own spec, and check that it is the same policy.
+
+    \b
+    Example:
+      roboeval export --ckpt demo:step83124 -o policy.onnx
+    """
+    from roboeval.engine.request import make_request
+    from roboeval.export.exporting import export
+    from roboeval.export.open_loop import Tolerance
+
+    options = shared.given(
+        {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
+    )
+    backend = {} if ".py:" in ckpt else {"backend": "torch"}
+    request = make_request(ckpt, config, options | backend | {"device": "cpu"})
+    parity = export(request, out, None if no_parity else Tolerance(atol, rtol), episodes, optimize)
+    if parity:
+        print(describe(parity))
+    failed = parity is not None and not parity.passed
+    print(f"{out} was not written." if failed else f"Wrote {out}.")
+    raise Exit(failed)

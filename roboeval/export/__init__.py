@@ -1,0 +1,1 @@
+"""Exporting to ONNX, and checking that two checkpoints are one policy."""

@@ -1,0 +1,51 @@
+"""`export`: convert, check, and only then give the file its name."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from roboeval.config.policy_spec import PolicySpec
+from roboeval.engine.request import Request
+from roboeval.errors import ConfigError
+from roboeval.export.findings import Parity
+from roboeval.export.onnx_export import write_onnx
+from roboeval.export.open_loop import Tolerance
+from roboeval.export.parity import check_parity
+from roboeval.export.subject import open_subject
+from roboeval.policy.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    request: Request, out: Path, tolerance: Tolerance | None, episodes: int, optimize: bool
+) -> Parity | None:
+    """With no `tolerance` the file isn't checked. If the check fails, `out` isn't written."""
+    out = Path(os.path.abspath(out))
+    if out.suffix != ".onnx":
+        raise ConfigError(f"The file's name must end in .onnx, unlike {out}.")
+    if os.path.lexists(out):
+        raise ConfigError(f"{out} already exists. Remove it, or choose another name.")
+    nearest = next(folder for folder in out.parents if folder.exists())
+    with (
+        open_subject(request) as subject,
+        tempfile.TemporaryDirectory(prefix=".exporting-", dir=nearest) as scratch,
+    ):
+        log.info("gathering inputs")
+        rows, draft, parity = subject.rows(), Path(scratch, out.name), None
+        write_onnx(subject, rows, draft, optimize)
+        if tolerance:
+            # The file must stand on its own spec.
+            alone = {"policy": PolicySpec(), "backend": None, "ckpt": str(draft), "device": "auto"}
+            config = request.config.model_copy(update=alone)
+            parity = check_parity(
+                subject, rows, Request(Checkpoint(draft), config), tolerance, episodes
+            )
+            parity = parity.model_copy(update={"b": parity.b.model_copy(update={"path": str(out)})})
+        if parity is None or parity.passed:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(out)
+    return parity

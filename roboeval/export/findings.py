@@ -1,0 +1,50 @@
+"""What a parity check finds. `parity --json` prints exactly this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from roboeval.analysis.results import Comparison
+from roboeval.store.files import Record
+
+
+class Side(Record):
+    path: str
+    backend: str
+    device: str
+    parameters: int | None
+    details: dict[str, Any]
+    """Among them, on CUDA, whether TF32 is in use."""
+
+
+class OutputError(Record):
+    """How far one output is apart, over all rows, at one batch size."""
+
+    output: str
+    batch_size: int
+    shape: tuple[int, ...]
+    max_abs_error: float | None
+    max_rel_error: float | None
+    where: tuple[int, ...] | None
+    """The index of the largest absolute error. The first number is the row."""
+    passed: bool
+
+
+class ClosedLoop(Record):
+    comparison: Comparison
+    first_parting_step: dict[int, int | None]
+    """By seed: the first step whose actions differ by more than the tolerance."""
+
+
+class Parity(Record):
+    passed: bool
+    a: Side
+    b: Side
+    inputs: dict[str, str]
+    rows: int
+    recorded: bool
+    """Whether the inputs came from real episodes, rather than from a seed."""
+    open_loop: list[OutputError]
+    closed_loop: ClosedLoop | None
+    failures: list[str]
+    notes: list[str]

@@ -1,0 +1,131 @@
+"""A loaded checkpoint, with inputs to try it on."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from roboeval.config.policy_spec import InputSpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.request import Request
+from roboeval.engine.rig import Rig
+from roboeval.errors import ConfigError
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.loading import open_policy
+from roboeval.policy.protocol import Arrays, Backend, Port
+
+NOISE_PREFIX = "sampling_noise_"
+"""Of the inputs that stand for the random numbers which a torch model drew by itself."""
+ROWS = 16
+_FIRST_CALLS = 3
+"""Of each recorded episode. They hold the padded histories."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    checkpoint: Checkpoint
+    policy: Backend
+    config: RolloutConfig
+    rig: Rig | None
+    """None where there is no environment."""
+
+    def rows(self) -> dict[str, np.ndarray]:
+        """A batch of inputs, from real episodes if there is an environment."""
+        return _recorded(self.rig) if self.rig else self.seeded_rows(ROWS)
+
+    def seeded_rows(self, count: int) -> dict[str, np.ndarray]:
+        specs, ports = self.policy.spec.inputs, self.policy.info.inputs or {}
+        names = dict.fromkeys([*specs, *(name for name, port in ports.items() if port.required)])
+        if not names:
+            raise ConfigError("Nothing says what this model takes. Give --env, or policy.inputs.")
+        rng = np.random.default_rng(self.config.seed)
+        return {
+            name: _seeded(name, specs.get(name, InputSpec()), ports.get(name, Port()), count, rng)
+            for name in names
+        }
+
+
+@contextmanager
+def open_subject(request: Request) -> Iterator[Subject]:
+    checkpoint = request.source
+    if not isinstance(checkpoint, Checkpoint):
+        raise ConfigError("A remote policy can't be exported or checked for parity.")
+    config = request.config.model_copy(update={"no_video": True})
+    with closing(open_policy(checkpoint, config)) as policy:
+        if not (config.env or policy.spec.env):
+            yield Subject(checkpoint, policy, config, None)
+            return
+        with closing(Rig(policy, config)) as rig:
+            yield Subject(checkpoint, policy, rig.config, rig)
+
+
+def _recorded(rig: Rig) -> dict[str, np.ndarray]:
+    """The first calls of two episodes, and a random sample of the rest."""
+    firsts: list[Arrays] = []
+    sample: list[tuple[float, Arrays]] = []
+    rng, calls = np.random.default_rng(0), [0]
+    to_device = rig.policy.to_device
+
+    def recording(inputs: Arrays) -> Any:
+        calls[0] += 1
+        copies = {name: value.copy() for name, value in inputs.items()}
+        if calls[0] <= _FIRST_CALLS:
+            firsts.append(copies)
+        else:
+            sample.append((rng.random(), copies))
+            sample[:] = sorted(sample, key=lambda item: item[0])[: ROWS - 2 * _FIRST_CALLS]
+        return to_device(inputs)
+
+    rig.policy.to_device = recording  # type: ignore[method-assign]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            rig.run(Path(folder), range(2), lambda _: calls.__setitem__(0, 0))
+    finally:
+        del rig.policy.to_device
+    rows = [*firsts, *(inputs for _, inputs in sample)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def is_mask(name: str, spec: InputSpec | None) -> bool:
+    return bool(spec and spec.padding_mask) or "mask" in name.lower()
+
+
+def _seeded(
+    name: str, spec: InputSpec, port: Port, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    shape = (count, *_shape(name, spec, port))
+    dtype = np.dtype(spec.dtype or port.dtype or ("int64" if spec.step_index else "float32"))
+    if is_mask(name, spec):
+        # Padding comes first, and never fills a row: attention over nothing is NaN.
+        padded = rng.integers(shape[-1], size=(*shape[:-1], 1)) if len(shape) > 1 else 0
+        real = np.broadcast_to(np.arange(shape[-1]) >= padded, shape)
+        return (real * spec.scale + spec.offset).astype(dtype)
+    if dtype.kind == "f":
+        return (rng.random(shape) if spec.cameras else rng.standard_normal(shape)).astype(dtype)
+    if spec.step_index and spec.history:
+        return np.broadcast_to(np.arange(shape[-1]), shape).astype(dtype)
+    return rng.integers(256 if dtype == np.uint8 else 2, size=shape).astype(dtype)
+
+
+def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
+    if port.shape and all(port.shape[1:]):
+        return tuple(axis or 1 for axis in port.shape[1:])
+    step = spec.shape or spec.noise
+    if size := spec.resize or spec.size:
+        cameras = (len(spec.cameras),) * isinstance(spec.camera, tuple)
+        step = (*cameras, *((3, *size[::-1]) if spec.layout == "chw" else (*size[::-1], 3)))
+    elif step is None and (spec.step_index or spec.padding_mask or spec.return_to_go is not None):
+        step = () if spec.return_to_go is None else (1,)
+    if step is None:
+        raise ConfigError(
+            f"With no environment, the shape of the input '{name}' is unknown. Give --env, or "
+            f"policy.inputs.{name}.shape in a config."
+        )
+    shape = (*([spec.history] if spec.history else []), *step)
+    return (int(np.prod(shape)),) if spec.flatten else shape
