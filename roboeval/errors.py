@@ -46,8 +46,8 @@ class ExportError(RoboevalError):
     """A model can't be exported, or its export isn't the same policy."""
 
 
-class PolicyTimeoutError(CheckpointError):
-    """A remote policy didn't answer in time."""
+class TimedOutError(RoboevalError):
+    """An episode, or a remote policy's answer, took too long."""
 
 
 class EnvError(RoboevalError):

@@ -17,7 +17,11 @@ _NEVER_THE_SAME = ("ckpt", "provenance.command")
 _TASK_KEYS = ("env", "env_kwargs", "max_steps", "success_rule", "provenance.model_hash")
 _TIMING_CAUSES = {
     "on different hardware": ("provenance.cpu", "provenance.device", "provenance.gl_renderer"),
-    "with different numbers of workers or threads": ("workers", "threads"),
+    "with different numbers of workers or threads": (
+        "workers",
+        "threads",
+        "provenance.beside_loop.video_workers",
+    ),
 }
 
 

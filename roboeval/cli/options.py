@@ -39,6 +39,11 @@ ParityEpisodes = Annotated[
 ]
 Atol = Annotated[float, Option(metavar="X", min=0, help="The absolute error that is allowed.")]
 Rtol = Annotated[float, Option(metavar="X", min=0, help="The relative error allowed on top.")]
+Workers = Annotated[str | None, Option(metavar="N|auto", help="Processes. [default: 1]")]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="For each worker. [default: its share of the cores]")
+]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")]
 
 
 def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:

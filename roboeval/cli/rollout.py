@@ -52,8 +52,20 @@ def command(
     backend: shared.Backend = None,
     device: shared.Device = None,
     trust_checkpoint: shared.Trust = None,
-    threads: Annotated[
-        int | None, Option(metavar="N", help="For each library. [default: half the cores]")
+    workers: shared.Workers = None,
+    threads: shared.Threads = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Episodes that share each model call. [default: 1]")
+    ] = None,
+    ray: shared.Ray = None,
+    gpus_per_worker: Annotated[
+        float | None, Option(metavar="N", help="GPUs for each worker to ask of Ray.")
+    ] = None,
+    resume: Annotated[
+        Path | None, Option(metavar="DIR", help="Finish a run, or extend it with --episodes.")
+    ] = None,
+    episode_timeout: Annotated[
+        float | None, Option(metavar="S", help="End an episode after this much wall time.")
     ] = None,
 ) -> None:
     """Run a checkpoint for some episodes, film them and write a run folder.

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from roboeval.config.base import (
     MAX_EPISODES,
@@ -61,6 +61,19 @@ class RolloutConfig(Frozen):
     """The run folder itself."""
     backend: Literal["torch", "onnx"] | None = None
     device: str = "auto"
+    workers: Annotated[Count, Field(le=10_000)] | Literal["auto"] | None = None
+    """Processes that run episodes. One if not given, or `auto` on a Ray cluster."""
+    batch_size: Annotated[Count, Field(le=4096)] = 1
+    """Episodes that share each model call."""
+    ray: str | None = None
+    """The address of a Ray cluster to run on."""
+    gpus_per_worker: NonNegativeFloat = 0
+    """What each worker asks of that cluster, beside `threads` CPUs."""
+    episode_timeout: PositiveFloat | None = None
+    """Seconds of wall time, after which an episode's worker is ended."""
+    resume: Path | None = None
+    """A run folder to finish or extend."""
+    latency_ms: None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     """For each of torch, ONNX Runtime, OpenCV and a software renderer."""
     trust_checkpoint: bool = False
@@ -85,6 +98,8 @@ class RolloutConfig(Frozen):
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
+        if self.episode_timeout and self.batch_size > 1:
+            raise ValueError("episodes in a batch share their time, so they can't have a timeout.")
         if self.deterministic and self.stochastic:
             raise ValueError("choose one of deterministic and stochastic.")
         if self.stop_on_success and self.success_rule == "final":

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from roboeval.errors import RoboevalError, first_line
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint
+from roboeval.policy.cuda import gpu_count
 
 
 class Finding(NamedTuple):
@@ -64,11 +65,9 @@ def _ffmpeg() -> Finding:
 def _torch() -> Finding:
     import torch
 
-    from roboeval.policy.onnx_backend import has_cuda_driver
-
     if torch.cuda.is_available():
         return Finding("ok", f"{torch.__version__}, with CUDA on {torch.cuda.get_device_name()}.")
-    if has_cuda_driver():
+    if gpu_count():
         fix = "Install the CUDA build of torch that suits the driver."
         return Finding("problem", f"{torch.__version__} can't use this machine's GPU.", fix)
     return Finding("ok", f"{torch.__version__}; no CUDA, as there is no NVIDIA driver.")
@@ -80,12 +79,12 @@ def _onnx_runtime() -> Finding:
         fix = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install just one."
         return Finding("problem", f"{' and '.join(wheels)} overwrite each other.", fix)
     from roboeval.config.rollout import RolloutConfig
-    from roboeval.policy.onnx_backend import OnnxBackend, has_cuda_driver
+    from roboeval.policy.onnx_backend import OnnxBackend
 
     device = OnnxBackend(Checkpoint(next(DEMO_FOLDER.glob("*.onnx"))), RolloutConfig()).info.device
     if device != "cpu":
         return Finding("ok", f"{wheels[0]}, with CUDA.")
-    if has_cuda_driver():
+    if gpu_count():
         fix = "Install onnxruntime-gpu, and the CUDA and cuDNN libraries that it was built for."
         return Finding("problem", f"{wheels[0]} can't use this machine's GPU.", fix)
     return Finding("ok", f"{wheels[0]}; no CUDA, as there is no NVIDIA driver.")

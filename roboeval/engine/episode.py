@@ -23,6 +23,8 @@ class Reply(NamedTuple):
     """A driver's answer to one episode's inputs."""
 
     outputs: Arrays
+    row: int
+    """This episode's place in the batch."""
     copy_s: float
     model_s: float
 
@@ -55,10 +57,10 @@ def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutCon
 
         copy_s = model_s = 0.0
         if inputs is not None:
-            outputs, copy_s, model_s = yield inputs
+            outputs, row, copy_s, model_s = yield inputs
             resumed = clock()
-            schedule.take(step, decoder.chunk(outputs, state))
-            feeder.after_call(outputs)
+            schedule.take(step, decoder.chunk(outputs, row, state))
+            feeder.after_call(outputs, row)
         action = _checked(schedule.action(step), step)
         decided = clock()
 

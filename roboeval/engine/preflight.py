@@ -16,7 +16,7 @@ from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
+from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, first_line, suggest
 from roboeval.policy.actions import ActionDecoder, is_scores
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs
@@ -51,14 +51,14 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
     for seed in first_seeds:
         with contextlib.suppress(UserCodeError):
-            gives_success = _try(policy, env, seed)
+            gives_success = _try(policy, env, seed, config.batch_size)
             break
     else:
-        gives_success = _try(policy, env, last_seed)
+        gives_success = _try(policy, env, last_seed, config.batch_size)
     return WarmUp(time.perf_counter() - started, gives_success)
 
 
-def _try(policy: Backend, env: Env, seed: int) -> bool:
+def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> bool:
     with users_code("Resetting the environment"):
         at_reset = _check_reset(env, seed)
         feeder = Feeder(policy.spec, env.spec, seed=0)
@@ -72,10 +72,11 @@ def _try(policy: Backend, env: Env, seed: int) -> bool:
         policy.spec = fit_outputs(policy.spec, outputs, env.spec)
         policy.wanted = policy.spec.outputs
         _find_state(policy, inputs)
-    first = {name: outputs[name][0] for name in policy.spec.outputs}
+    if batch_size > 1:
+        _check_batching(policy, inputs, batch_size)
     mask = env.read([key for key in [policy.spec.action.mask] if key])
-    action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(first, mask)[0]
-    _check_can_sample(policy.spec, first, env.spec)
+    action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
+    _check_can_sample(policy.spec, outputs, env.spec)
     # A policy that is merely bad is a result, so its faults are left for the episodes.
     with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
         result = env.step(np.where(np.isfinite(action), action, 0))
@@ -86,7 +87,7 @@ def _try(policy: Backend, env: Env, seed: int) -> bool:
 
 def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
     noisy = any(part.noise for each in spec.inputs.values() for part in each.parts)
-    width = sum(np.atleast_1d(outputs[name]).shape[-1] for name in spec.action.chosen)
+    width = sum(np.atleast_1d(outputs[name][0]).shape[-1] for name in spec.action.chosen)
     if spec.action.deterministic is False and not (spec.stateful or noisy or is_scores(width, env)):
         raise ConfigError("--stochastic: this model has nothing to sample. Drop the flag.")
 
@@ -122,8 +123,7 @@ def _check_reset(env: Env, seed: int) -> bool | None:
 def _find_state(policy: Backend, inputs: Arrays) -> None:
     policy.reset(0)
     # Other inputs come in between, or a model that only remembers its inputs would seem the same.
-    other = {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
-    first, _, second = (_predict(policy, each) for each in (inputs, other, inputs))
+    first, _, second = (_predict(policy, each) for each in (inputs, _nudged(inputs), inputs))
     stateful = policy.holds_state() or not _agree(first, second)
     if stateful and policy.spec.stateful is False:
         raise ConfigError(
@@ -136,6 +136,37 @@ def _find_state(policy: Backend, inputs: Arrays) -> None:
             "After a reset the policy answered the same inputs differently, so episodes depend on "
             "each other or on chance. Its reset(seed) must clear all state and seed all randomness."
         )
+
+
+def _check_batching(policy: Backend, inputs: Arrays, size: int) -> None:
+    fixed = any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values())
+    problem = "keeps state or randomness of its own" if policy.spec.stateful else None
+    problem = problem or ("has a fixed batch size" if fixed else None)
+    if problem is None:
+        rows = [inputs, *[_nudged(inputs)] * (size - 1)]
+        alone = [_predict(policy, each) for each in rows[:2]]
+        try:
+            together = _predict(
+                policy, {k: np.concatenate([row[k] for row in rows]) for k in inputs}
+            )
+            split = [
+                {k: value[at : at + 1] for k, value in together.items()} for at in (0, size - 1)
+            ]
+            # Looser than elsewhere, as a GPU chooses other kernels for another batch.
+            alike = (
+                a[k].shape == b[k].shape and np.allclose(a[k], b[k], 2e-2, 2e-2, equal_nan=True)
+                for a, b in zip(alone, split, strict=True)
+                for k in a
+            )
+            problem = None if all(alike) else "answers differently in a batch"
+        except Exception as error:
+            problem = f"fails on a batch of {size} ({first_line(error)})"
+    if problem:
+        raise ConfigError(f"This policy {problem}, so it can't use --batch-size. Use --workers.")
+
+
+def _nudged(inputs: Arrays) -> Arrays:
+    return {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
 
 
 def _predict(policy: Backend, inputs: Arrays) -> Arrays:

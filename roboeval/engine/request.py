@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from roboeval.config.base import validated
 from roboeval.config.layers import ConfigSource, layer_from, merged, training_run_config
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.resume import with_stored_config
 from roboeval.errors import ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.lookup import RUNS, find_checkpoint
@@ -26,6 +27,10 @@ class Request:
     source: object
     """A Checkpoint, a Server, or a live module or policy."""
     config: RolloutConfig
+
+    @property
+    def is_live(self) -> bool:
+        return not isinstance(self.source, Checkpoint | Server)
 
     def record(self) -> CheckpointRecord:
         source = self.source
@@ -58,6 +63,12 @@ def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) ->
     live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
     named = {} if live or ckpt is None else {"ckpt": ckpt}
     asked = merged(layer_from(config), layer_from(options | named, "Bad option"))
+    if asked.get("resume"):
+        if live:
+            raise ConfigError("A live policy's run can't be resumed.")
+        asked = with_stored_config(asked)
+    if asked.get("gpus_per_worker") and not asked.get("ray"):
+        raise ConfigError("--gpus-per-worker is a request to a Ray cluster. Add --ray.")
     if live:
         return Request(ckpt, validated(RolloutConfig, asked | {"ckpt": None}, "Bad options"))
     if not asked.get("ckpt"):
@@ -66,7 +77,9 @@ def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) ->
     if asked["ckpt"].startswith(("ws://", "wss://")):
         return Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
     checkpoint = find_checkpoint(asked["ckpt"], asked.get("backend"))
-    if not checkpoint.is_demo and (shared := training_run_config(checkpoint.path)):
+    if not (checkpoint.is_demo or asked.get("resume")) and (
+        shared := training_run_config(checkpoint.path)
+    ):
         log.info("config      %s", shared)
         backend_asked = asked.get("backend")
         asked = merged(layer_from(shared), asked)

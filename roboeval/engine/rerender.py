@@ -39,7 +39,7 @@ def render_run(
     episodes = [each for each in run.episodes if not indices or each.index in indices]
     log.info("loading the environment %s", config.env)
     with (
-        threads.capped_renderer(threads.usable_cores()),
+        threads.capped(threads.usable_cores()),
         closing(Replayer(config)) as replayer,
         closing(Progress(0, len(episodes))) as progress,
     ):

@@ -32,11 +32,11 @@ class Rig:
     """Making one checks everything that can be checked. `config` is then fully resolved."""
 
     def __init__(self, source: object, config: RolloutConfig) -> None:
-        count = config.threads or threads.default_threads()
-        config = config.model_copy(update={"threads": count})
+        config = threads.with_counts(config, threads.usable_cores())
+        count = config.threads or 1
         with ExitStack() as stack:
             stack.enter_context(keeping_globals())
-            self.threads = {"llvmpipe": stack.enter_context(threads.capped_renderer(count))}
+            self.threads = stack.enter_context(threads.capped(count))
             if isinstance(source, Backend):  # Its owner will close it.
                 self.policy = source
             else:
@@ -51,27 +51,27 @@ class Rig:
             self.env = stack.enter_context(closing(make_env(name, config.env_kwargs)))
             preflight.check_cameras(config.filmed, self.env.spec)
             self.policy.spec = fit_inputs(self.policy.spec, self.policy.info, self.env.spec)
-            if any(each.resize for each in self.policy.spec.inputs.values()):
-                self.threads["opencv"] = stack.enter_context(threads.capped_opencv(count))
             self.warm_up = preflight.warm_up(self.policy, self.env, config)
             config = config.model_copy(update={"env": name})
             self.config = preflight.resolved(config, self.policy, self.env.spec)
             check_filming(self.env, self.config)
+            self._idle_envs = [self.env]
             self._cleanup = stack.pop_all()
 
     def run(
         self, run_folder: Path, indices: Iterable[int], on_episode: Callable[[Episode], None]
     ) -> None:
         episodes = (self._episode(run_folder, index, on_episode) for index in indices)
-        drive(self.policy, episodes)
+        drive(self.policy, episodes, self.config.batch_size)
 
     def close(self) -> None:
         self._cleanup.close()
+        self.policy = None  # type: ignore[assignment]  # Frees its memory for the workers.
 
     def _episode(
         self, run_folder: Path, index: int, on_episode: Callable[[Episode], None]
     ) -> Calls:
-        env, config = self.env, self.config
+        env, config = self._idle_envs.pop() if self._idle_envs else self._another_env(), self.config
         folder = layout.fresh_episode_folder(run_folder, index)
         trace, failure = Trace(index, config, self.warm_up.gives_success), None
         with closing(LiveFilm(env, folder, config)) as film:
@@ -83,6 +83,11 @@ class Rig:
             film.finish()
             on_episode(trace.save(folder, env.spec.action_size, failure))
             film.raise_any_failure()
+        self._idle_envs.append(env)
+
+    def _another_env(self) -> Env:
+        env = make_env(self.config.env or "", self.config.env_kwargs)
+        return self._cleanup.enter_context(closing(env))
 
     def _controller(self, seed: int) -> Controller:
         policy, env = self.config.policy, self.env.spec

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from roboeval.config.layers import ConfigSource
-from roboeval.engine.filming import Replayer
-from roboeval.engine.progress import Progress, collected_warnings
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine import resume, threads
+from roboeval.engine.execution import Crew, Execution, needs_workers, video_workers
+from roboeval.engine.jobs import Plan
+from roboeval.engine.progress import collected_warnings
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.rig import Rig
-from roboeval.errors import RoboevalError, RunFailedError
+from roboeval.errors import ConfigError, RoboevalError, RunFailedError
 from roboeval.sim.env import Replayable
 from roboeval.store import layout
 from roboeval.store.files import write_record
 from roboeval.store.lock import writing
-from roboeval.store.manifest import Manifest
+from roboeval.store.manifest import Manifest, Provenance, read_manifest
+from roboeval.store.reading import read_episodes
 from roboeval.store.run import Run
 from roboeval.store.score import Score, doubts
 from roboeval.store.writer import conclude
@@ -42,80 +48,145 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     """
     with collected_warnings() as warnings:
         request = make_request(ckpt, config, options)
-    return run_request(request, warnings)
+    with Crew() as crew:
+        return run_request(request, crew, warnings)
 
 
-def run_request(request: Request, earlier_warnings: Sequence[str] = ()) -> Run:
-    wall_time: dict[str, float] = {}
-    with collected_warnings() as warnings, _stage(wall_time, "setup"):
-        if request.config.out:
-            layout.check_unused(request.config.out)
-        rig = Rig(request.source, request.config)
-    with closing(rig), ExitStack() as held:
-        wall_time["warm_up"] = rig.warm_up.seconds
-        wall_time["setup"] -= rig.warm_up.seconds
-        manifest = _new_manifest(request, rig, [*earlier_warnings, *warnings])
-        folder = _new_folder(request, rig, manifest)
-        held.enter_context(writing(folder))
-        write_record(folder / layout.MANIFEST, manifest)
-        status = "failed"
+def run_request(request: Request, crew: Crew, earlier_warnings: Sequence[str] = ()) -> Run:
+    with ExitStack() as held:
+        started = time.perf_counter()
+        with collected_warnings() as warnings:
+            rig, config = _prepare(request, crew, held)
+        manifest = _new_manifest(request, rig, config, [*earlier_warnings, *warnings])
+        folder, manifest = _open_folder(request, manifest, held)
+        warm_up = rig.warm_up.seconds
+        wall_time = {"setup": time.perf_counter() - started - warm_up, "warm_up": warm_up}
         try:
-            try:
-                _execute(rig, folder, wall_time)
-                status = "finished"
-            except KeyboardInterrupt:
-                status = "interrupted"
-                log.warning("Interrupted. The finished episodes are in %s", folder)
-                raise
-            finally:
-                ended = manifest.model_copy(update={"status": status, "wall_time_s": wall_time})
-                run = conclude(folder, ended, next(iter(rig.config.filmed), None))
+            run = _carry_out(request, rig, config, crew, folder, manifest, wall_time)
         except RoboevalError as error:
-            raise RunFailedError(f"{error}\nThe finished episodes are in {folder}") from error
+            raise RunFailedError(f"{error}\n{_what_is_left(request, folder)}") from error
+        except KeyboardInterrupt:
+            log.warning("Interrupted. %s", _what_is_left(request, folder))
+            raise
     for doubt in doubts(run.episodes):
         log.warning("%s", doubt)
     return run
 
 
-def _new_manifest(request: Request, rig: Rig, warnings: list[str]) -> Manifest:
+def _prepare(request: Request, crew: Crew, held: ExitStack) -> tuple[Rig, RolloutConfig]:
+    """Check the policy against the environment here, before any worker starts."""
+    asked = request.config
+    if request.is_live and (asked.workers not in (None, 1) or asked.ray or asked.episode_timeout):
+        raise ConfigError("A live policy runs in this process: no workers, Ray or timeout.")
+    if asked.out and not asked.resume:
+        layout.check_unused(asked.out)
+    asked = threads.with_counts(asked, crew.cores(asked))
+    here = asked.model_copy(update={"device": "cpu"}) if asked.ray else asked
+    rig = held.enter_context(closing(Rig(request.source, here)))
+    return rig, rig.config.model_copy(update={"device": asked.device})
+
+
+def _new_manifest(
+    request: Request, rig: Rig, config: RolloutConfig, warnings: list[str]
+) -> Manifest:
+    filming = isinstance(rig.env, Replayable) and video_workers(
+        config, config.episodes, request.is_live
+    )
+    beside = {"other_workers": int(config.workers or 1) - 1, "video_workers": int(filming)}
     return Manifest(
         status="running",
         started_at=datetime.now().astimezone(),
         checkpoint=request.record(),
-        config=rig.config.model_dump(mode="json", exclude={"out"}),
+        config=config.model_dump(mode="json", exclude={"out", "resume"}),
         control_hz=rig.env.spec.control_hz,
-        provenance=provenance_of(rig),
-        timing_method="on-demand",
+        provenance=provenance_of(rig).model_copy(update={"beside_loop": beside}),
+        timing_method="batched" if config.batch_size > 1 else "on-demand",
         score=Score.of([]),
         warnings=warnings,
     )
 
 
-def _new_folder(request: Request, rig: Rig, manifest: Manifest) -> Path:
-    config, checkpoint = rig.config, manifest.checkpoint.label.removeprefix("demo:")
-    name = layout.run_name(checkpoint, config.filmed, config.episodes, manifest.started_at)
-    return layout.create_folder(config.out or request.results_folder / name, exact=bool(config.out))
+def _open_folder(request: Request, manifest: Manifest, held: ExitStack) -> tuple[Path, Manifest]:
+    asked = request.config
+    if asked.resume:
+        folder = Path(os.path.abspath(asked.resume))
+        held.enter_context(writing(folder))
+        before = read_manifest(folder)
+        notes = resume.check_same_run(before, manifest)
+        for note in notes:
+            log.warning("%s", note)
+        kept = before.model_dump(include={"started_at", "wall_time_s"})
+        manifest = manifest.model_copy(update=kept | {"warnings": [*before.warnings, *notes]})
+    else:
+        cameras, label = manifest.config["camera"], manifest.checkpoint.label.removeprefix("demo:")
+        name = layout.run_name(label, cameras, asked.episodes, manifest.started_at)
+        folder = layout.create_folder(
+            asked.out or request.results_folder / name, exact=bool(asked.out)
+        )
+        held.enter_context(writing(folder))
+    write_record(folder / layout.MANIFEST, manifest)
+    return folder, manifest
 
 
-def _execute(rig: Rig, folder: Path, wall_time: dict[str, float]) -> None:
-    config = rig.config
-    indices = range(config.episodes)
-    replayed = indices if config.filmed and isinstance(rig.env, Replayable) else range(0)
-    with closing(Progress(len(indices), len(replayed))) as progress:
-        with _stage(wall_time, "episodes"):
-            rig.run(folder, indices, progress.episode_done)
-        if replayed:
-            with _stage(wall_time, "video"), closing(Replayer(config)) as replayer:
-                for index in replayed:
-                    episode_folder = folder / layout.episode_name(index)
-                    replayer.film(episode_folder, config.seed + index, config.filmed)
-                    progress.video_done(index)
-
-
-@contextmanager
-def _stage(wall_time: dict[str, float], name: str) -> Iterator[None]:
-    started = time.perf_counter()
+def _carry_out(
+    request: Request,
+    rig: Rig,
+    config: RolloutConfig,
+    crew: Crew,
+    folder: Path,
+    manifest: Manifest,
+    wall_time: dict[str, float],
+) -> Run:
+    replayed, pooled = isinstance(rig.env, Replayable), needs_workers(config)
+    indices, unfilmed = resume.remaining(folder, config, read_episodes(folder), replayed)
+    plan = _plan(request, rig, config, folder, manifest)
+    if pooled:
+        rig.close()
+    count = int(config.workers or 1) if pooled else manifest.provenance.beside_loop["video_workers"]
+    execution, status = Execution(plan, crew.lanes(config, count), replayed), "failed"
     try:
-        yield
+        execution.run(None if pooled else rig, indices, unfilmed)
+        status = "finished"
+    except KeyboardInterrupt:
+        status = "interrupted"
+        raise
     finally:
-        wall_time[name] = time.perf_counter() - started
+        if status != "finished":
+            crew.dismiss()  # Nothing may write to the folder while it is summarised.
+        times = Counter(manifest.wall_time_s)
+        times.update(wall_time | execution.wall_time)
+        ended: dict[str, Any] = {"status": status, "wall_time_s": dict(times)}
+        if config.ray and execution.workers_provenance:
+            ended |= _as_on_the_nodes(manifest, execution.workers_provenance)
+        run = conclude(folder, manifest.model_copy(update=ended), next(iter(config.filmed), None))
+    return run
+
+
+def _plan(
+    request: Request, rig: Rig, config: RolloutConfig, folder: Path, manifest: Manifest
+) -> Plan:
+    if config.device == "auto" and not config.ray:  # Workers must choose as this process did.
+        config = config.model_copy(
+            update={"device": rig.policy.info.device.partition(":")[0].replace("remote", "cpu")}
+        )
+    return Plan(
+        request.source, manifest.checkpoint.sha256, config, folder, rig.warm_up.gives_success
+    )
+
+
+def _as_on_the_nodes(manifest: Manifest, theirs: Provenance) -> dict[str, Any]:
+    ours, warnings = manifest.provenance, manifest.warnings
+    if theirs.model_hash != ours.model_hash:
+        warnings = [*warnings, "The nodes' MuJoCo model or version isn't this machine's."]
+        log.warning("%s", warnings[-1])
+    own = ours.model_dump(include={"command", "git_commit", "beside_loop"})
+    return {"provenance": theirs.model_copy(update=own), "warnings": warnings}
+
+
+def _what_is_left(request: Request, folder: Path) -> str:
+    advice = (
+        ""
+        if request.is_live
+        else " Finish the run with `roboeval rollout --resume` and that folder."
+    )
+    return f"The finished episodes are in {folder}.{advice}"

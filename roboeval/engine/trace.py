@@ -14,8 +14,8 @@ from roboeval.errors import (
     DivergedError,
     EnvError,
     InvalidActionError,
-    PolicyTimeoutError,
     RoboevalError,
+    TimedOutError,
     users_traceback,
 )
 from roboeval.sim.env import Snapshot, StepResult
@@ -26,7 +26,7 @@ from roboeval.store.timing import PHASES
 _STATUSES: dict[type[BaseException], Status] = {
     InvalidActionError: "invalid_action",
     DivergedError: "diverged",
-    PolicyTimeoutError: "timeout",
+    TimedOutError: "timeout",
 }
 
 

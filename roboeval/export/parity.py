@@ -12,6 +12,7 @@ import numpy as np
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.results import Comparison
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.execution import Crew
 from roboeval.engine.request import Request
 from roboeval.engine.runner import run_request
 from roboeval.errors import ConfigError
@@ -117,13 +118,15 @@ def _with_spec(config: RolloutConfig, a: Subject, b: Backend, verdict: Verdict) 
 def _closed_loop(
     requests: tuple[Request, Request], episodes: int, tolerance: Tolerance, verdict: Verdict
 ) -> ClosedLoop:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, Crew() as crew:
         runs = []
         for side, request in zip(("first", "second"), requests, strict=True):
             log.info("running %d episodes with the %s model", episodes, side)
-            changes = {"episodes": episodes, "out": Path(scratch, side)}
+            changes = {"episodes": episodes, "out": Path(scratch, side), "workers": 1}
             runs.append(
-                run_request(Request(request.source, request.config.model_copy(update=changes)))
+                run_request(
+                    Request(request.source, request.config.model_copy(update=changes)), crew
+                )
             )
         comparison = compare_runs(runs, None, labels=["first", "second"])
         partings = {e.seed or 0: _parting(runs, e.index, tolerance) for e in runs[0].episodes}

@@ -56,7 +56,7 @@ def open_subject(request: Request) -> Iterator[Subject]:
     checkpoint = request.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be exported or checked for parity.")
-    config = request.config.model_copy(update={"no_video": True})
+    config = request.config.model_copy(update={"no_video": True, "batch_size": 1})
     with closing(open_policy(checkpoint, config)) as policy:
         if not (config.env or policy.spec.env):
             yield Subject(checkpoint, policy, config, None)

@@ -28,11 +28,11 @@ class ActionDecoder:
         self._rng = np.random.default_rng(seed)
         self._as_is = not (self._scaling or spec.action.clip or env.action_branches)
 
-    def chunk(self, outputs: Arrays, state: Arrays) -> np.ndarray:
-        """[rows, action], where row 0 belongs to the step of the call. `outputs` has no batch."""
-        rows = np.array(outputs[self._names[0]], ndmin=2)
+    def chunk(self, outputs: Arrays, row: int, state: Arrays) -> np.ndarray:
+        """[rows, action], where row 0 belongs to the step of the call."""
+        rows = np.array(outputs[self._names[0]][row], ndmin=2)
         for name in self._names[1:]:
-            rows = np.hstack([rows, np.array(outputs[name], ndmin=2)])
+            rows = np.hstack([rows, np.array(outputs[name][row], ndmin=2)])
         if rows.shape not in self._shapes:
             raise CheckpointError(
                 f"The model's prediction changed its shape to {list(rows.shape)}."

@@ -117,9 +117,9 @@ class Feeder:
     def inputs(self) -> Arrays:
         return {name: each.value() for name, each in self._inputs.items()}
 
-    def after_call(self, outputs: Arrays) -> None:
+    def after_call(self, outputs: Arrays, row: int) -> None:
         if self._carried:
-            self._past.outputs = {name: np.array(outputs[name]) for name in self._carried}
+            self._past.outputs = {name: np.array(outputs[name][row]) for name in self._carried}
 
     def after_step(self, action: np.ndarray, reward: float) -> None:
         past = self._past

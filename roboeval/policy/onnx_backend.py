@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, first_line
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.cuda import gpu_count
 from roboeval.policy.onnx_graph import random_outputs
 from roboeval.policy.protocol import Arrays, Backend, ModelInfo, Port
 from roboeval.policy.specs import resolve_spec
@@ -32,7 +31,7 @@ class OnnxBackend(Backend):
                 "ONNX Runtime has no mps device. Use --device cpu or --backend torch."
             )
         self._checkpoint, self._threads = checkpoint, config.threads or 1
-        gpu = config.device.startswith("cuda") or (config.device == "auto" and has_cuda_driver())
+        gpu = config.device.startswith("cuda") or (config.device == "auto" and gpu_count() > 0)
         self._gpu = int(config.device.partition(":")[2] or 0) if gpu else None
         self._session = _open(checkpoint, self._threads, self._gpu)
         provider = self._session.get_providers()[0]
@@ -102,7 +101,7 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     providers: list[Any] = [_CPU]
-    if gpu is not None and _CUDA in ort.get_available_providers() and has_cuda_driver():
+    if gpu is not None and _CUDA in ort.get_available_providers() and gpu_count():
         ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
         providers.insert(0, (_CUDA, {"device_id": gpu}))
     try:
@@ -114,14 +113,6 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
         ) from None
     session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
     return session
-
-
-def has_cuda_driver() -> bool:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return bool(driver.cuInit(0) == 0)
 
 
 def _report_no_cuda(device: str) -> None:

@@ -14,7 +14,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, PolicyTimeoutError, first_line
+from roboeval.errors import CheckpointError, ConfigError, TimedOutError, first_line
 from roboeval.policy.protocol import Arrays, Backend, ModelInfo
 from roboeval.policy.specs import overridden
 
@@ -87,7 +87,7 @@ class RemoteBackend(Backend):
         try:
             yield
         except TimeoutError:
-            raise PolicyTimeoutError(
+            raise TimedOutError(
                 f"{self._url} didn't answer in time. policy.timeout_s is {self.spec.timeout_s:g}."
             ) from None
         except (OSError, WebSocketException, ValueError, TypeError) as error:

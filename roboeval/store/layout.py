@@ -25,13 +25,18 @@ def episode_name(index: int) -> str:
     return f"ep{index:02d}"
 
 
+def remove_episode(run_folder: Path, index: int) -> None:
+    folder = run_folder / episode_name(index)
+    if folder.exists():
+        (folder / EPISODE).unlink(missing_ok=True)  # First: it vouches for the rest.
+        shutil.rmtree(folder)
+
+
 def fresh_episode_folder(run_folder: Path, index: int) -> Path:
     """An empty folder for this episode, in place of any attempt that wasn't finished."""
     folder = run_folder / episode_name(index)
     try:
-        if folder.exists():
-            (folder / EPISODE).unlink(missing_ok=True)  # First: it vouches for the rest.
-            shutil.rmtree(folder)
+        remove_episode(run_folder, index)
         folder.mkdir()
     except OSError as error:
         raise RunFolderError(f"Can't make {folder}: {error.strerror}.") from error

@@ -43,6 +43,8 @@ class Provenance(Record):
     device: str
     backend_details: dict[str, Any]
     threads: dict[str, int]
+    beside_loop: dict[str, int] = {}
+    """How many `other_workers` and `video_workers` competed with each control loop."""
 
 
 class Latency(Record):

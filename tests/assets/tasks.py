@@ -1,6 +1,9 @@
 """Small environments, written as a user would write them."""
 
+import ctypes
 import json
+import os
+import time
 from pathlib import Path
 
 import mujoco
@@ -114,3 +117,29 @@ class Lottery(Counter):
     def _result(self):
         won = self.count > 2 and self.seed in json.loads(Path("wins.json").read_text())
         return StepResult(1.0 + won, won if self.signal else None)
+
+
+class Fragile(Slider):
+    """Takes its time, and on the seeds in faults.json it hangs or brings its process down."""
+
+    def reset(self, seed):
+        file = Path("faults.json")
+        self.fault = json.loads(file.read_text()).get(str(seed)) if file.exists() else None
+        return super().reset(seed)
+
+    def step(self, action):
+        time.sleep(0.002)
+        if self.fault and self.data.time > 0.1:
+            ctypes.PyDLL(None).sleep(600) if self.fault == "hang" else ctypes.string_at(0)
+        return super().step(action)
+
+
+class Counting(Counter):
+    """Its reward is the largest thread count that any library in its process would use."""
+
+    def step(self, action):
+        import cv2
+        import torch
+
+        counts = torch.get_num_threads(), cv2.getNumThreads(), int(os.environ["LP_NUM_THREADS"])
+        return StepResult(max(counts))

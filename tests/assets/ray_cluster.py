@@ -1,0 +1,34 @@
+"""Runs a rollout on a two-node Ray cluster, and ends one node half-way.
+
+The test starts this in a network namespace that has nothing but loopback.
+"""
+
+import sys
+import threading
+import time
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+import roboeval
+
+small = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
+cluster = Cluster(
+    initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, **small}
+)
+node = cluster.add_node(num_cpus=1, **small)
+
+
+def lose_the_node():
+    while len(list(Path("out").glob("ep*/episode.json"))) < 6:
+        time.sleep(0.01)
+    Path(sys.argv[1]).rename("moved away")  # The nodes must have a copy of their own by now.
+    cluster.remove_node(node, allow_graceful=False)
+    print("episodes when the node ended:", len(list(Path("out").glob("ep*/episode.json"))))
+
+
+try:
+    threading.Thread(target=lose_the_node, daemon=True).start()
+    roboeval.rollout(sys.argv[1], config="c.yaml", ray=cluster.address, out="out")
+finally:
+    cluster.shutdown()

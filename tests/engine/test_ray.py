@@ -1,0 +1,51 @@
+"""Ray, on a real cluster."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from roboeval import load_run, rollout
+from tests.support import ASSETS, write_yaml
+
+pytest.importorskip("ray", reason="needs the ray extra")
+
+LOOPBACK_ONLY = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
+
+
+@pytest.mark.slow
+def test_losing_a_node_in_mid_run_changes_no_result(seeker):
+    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
+        pytest.skip("needs `unshare` and `ip`, to keep Ray on loopback")
+    config = write_yaml(
+        "c.yaml",
+        env=f"{ASSETS}/tasks.py:Fragile",
+        episodes=20,
+        max_steps=200,
+        video_size="32x32",
+        video_fps=1,
+    )
+    local = rollout(seeker, config=config, threads=1)
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [*LOOPBACK_ONLY, sys.executable, ASSETS / "ray_cluster.py", seeker]
+    result = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert int(result.stdout.split("node ended:")[1].split()[0]) < 20
+    remote = load_run("out")
+    assert remote.manifest.config["workers"] == 2
+    assert remote.episodes == local.episodes
+    video = "ep19/rollout_above.mp4"
+    assert (remote.path / video).read_bytes() == (local.path / video).read_bytes()
+    assert remote.summary.episodes[19].artifact_paths.video == str(remote.path / video)

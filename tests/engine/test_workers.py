@@ -1,0 +1,266 @@
+"""Workers, batches and resuming change how a run is made, and never what it finds."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from roboeval import RoboevalError, load_run, rollout
+from roboeval.store.lock import writing
+from tests.assets import models
+from tests.support import (
+    ASSETS,
+    CHUNKER,
+    COUNTER,
+    ECHO,
+    SLIDER,
+    Scripted,
+    actions,
+    contents,
+    python,
+    read_json,
+    read_video,
+    write_onnx,
+)
+
+FRAGILE = f"{ASSETS}/tasks.py:Fragile"
+TINY_VIDEO = {"video_size": "32x32"}
+
+
+def test_e1_one_worker_three_and_a_resumed_run_agree_bit_for_bit():
+    options = {"max_steps": 24, "threads": 1, "no_video": True}
+    one = rollout("demo:step5000", episodes=10, **options)
+    three = rollout("demo:step5000", episodes=10, workers=3, **options)
+    resumed = rollout(
+        resume=rollout("demo:step5000", episodes=5, **options).path, episodes=10, workers=2
+    )
+    assert len({episode.start_hash for episode in one.episodes}) == 10
+    assert one.episodes == three.episodes == resumed.episodes
+    np.testing.assert_array_equal(actions(three, 9), actions(one, 9))
+    assert three.manifest.provenance.beside_loop == {"other_workers": 2, "video_workers": 0}
+    assert read_json(resumed.path / "rollout_summary.json")["num_episodes"] == 10
+
+
+def test_workers_need_no_main_guard_and_film_the_same_video(seeker):
+    Path("script.py").write_text(
+        f"import roboeval\nroboeval.rollout('step7', env={SLIDER!r}, workers=2, episodes=2, out='r')"
+    )
+    assert python("script.py").returncode == 0
+    alone = rollout(seeker, env=SLIDER, episodes=2)
+    assert (
+        Path("r/ep01/rollout_above.mp4").read_bytes()
+        == (alone.path / "ep01/rollout_above.mp4").read_bytes()
+    )
+
+
+def test_r8_threads_are_capped_in_workers_and_recorded():
+    torch.save(models.Chunker().state_dict(), "p.pt")
+    options = {
+        "env": f"{ASSETS}/tasks.py:Counting",
+        "policy": {"factory": CHUNKER},
+        "no_video": True,
+    }
+    run = rollout("p.pt", workers=2, threads=1, episodes=1, **options)
+    assert run.episodes[0].max_reward == 1
+    assert run.manifest.provenance.threads == {"torch": 1, "opencv": 1, "llvmpipe": 1}
+
+
+def test_a_batch_is_refilled_at_once_and_gives_the_same_episodes():
+    sizes = []
+
+    def seek(inputs):
+        sizes.append(len(inputs["goal"]))
+        return inputs["goal"]
+
+    policy = Scripted(seek, inputs={"goal": {"state": "goal"}}, stateful=False)
+    options = {
+        "env": SLIDER,
+        "episodes": 7,
+        "max_steps": 60,
+        "stop_on_success": True,
+        "no_video": True,
+    }
+    alone = rollout(policy, **options)
+    sizes.clear()
+    batched = rollout(policy, batch_size=3, **options)
+    assert batched.episodes == alone.episodes
+    assert len({episode.num_steps for episode in alone.episodes}) > 1
+    during = sizes[sizes.index(3) + 1 :]  # After the warm-up's.
+    assert during == sorted(during, reverse=True)
+    assert sum(during) == sum(episode.num_steps for episode in alone.episodes)
+    assert batched.manifest.timing_method == "batched"
+
+
+def test_a_batchs_time_is_shared_and_waiting_is_in_no_phase(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def slow(inputs):
+        now[0] += 0.020
+        return inputs["observation"]
+
+    run = rollout(
+        Scripted(slow, stateful=False), env=COUNTER, episodes=4, batch_size=4, no_video=True
+    )
+    phases = run.timing.all_steps_ms
+    assert (phases.inference.mean, phases.loop_total.max) == pytest.approx((5, 5))
+
+
+def test_a_model_that_raises_in_a_batch_fails_only_that_episode():
+    def picky(inputs):
+        assert [3, 1] not in inputs["observation"].tolist()
+        return inputs["observation"]
+
+    run = rollout(
+        Scripted(picky, stateful=False), env=COUNTER, episodes=3, batch_size=3, no_video=True
+    )
+    assert [episode.status for episode in run.episodes] == ["ok", "error", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (models.Noisy, "state or randomness"),
+        (lambda: write_onnx("p.onnx", ECHO.replace("N", "1")), "fixed batch"),
+        (lambda: Scripted(stateful=False), "differently in a batch"),
+    ],
+)
+def test_what_cannot_be_batched_says_why(make, said):
+    with pytest.raises(RoboevalError, match=said):
+        rollout(make(), env=COUNTER, batch_size=2)
+
+
+def test_f2_a_worker_that_hangs_or_crashes_costs_one_episode_until_resumed(cli, seeker):
+    Path("faults.json").write_text(json.dumps({1: "hang", 3: "crash"}))
+    flags = ["--episodes=5", "--workers=2", "--episode-timeout=3", "--video-size=32x32", "-o", "r"]
+    assert cli("rollout", "--ckpt", seeker, "--env", FRAGILE, *flags).code == 1
+    episodes = load_run("r").episodes
+    assert [each.status for each in episodes] == ["ok", "timeout", "ok", "error", "ok"]
+    assert "SIGSEGV" in episodes[3].error
+    assert [each.success for each in episodes[1::2]] == [False, False]
+    Path("faults.json").unlink()
+    before = contents("r/ep00")
+    assert cli("rollout", "--resume", "r").code == 0
+    assert load_run("r").score.statuses == {"ok": 5}
+    assert contents("r/ep00") == before
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_f1_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
+    options = {"env": FRAGILE, "episodes": 12, "max_steps": 40, **TINY_VIDEO}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    command = [
+        sys.executable,
+        "-m",
+        "roboeval",
+        "rollout",
+        f"--ckpt={seeker}",
+        *flags,
+        f"--workers={workers}",
+        "-o",
+        "r",
+    ]
+    chance = random.Random(f"{how} {workers}")
+    with open("log", "w") as log:
+        process = psutil.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
+        )
+    moment = Path(f"r/ep{chance.randrange(1, 7):02d}")
+    wait_until(moment.exists)
+    time.sleep(chance.uniform(0, 0.1))
+    children = process.children(recursive=True)
+    os.killpg(process.pid, how) if how == signal.SIGINT else process.send_signal(
+        how
+    )  # As Ctrl-C does.
+
+    assert process.wait(30) == (-how if how == signal.SIGKILL else 130)
+    alive = psutil.wait_procs(children, timeout=0)[1]
+    wait_until(
+        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in alive), 15
+    )
+    assert "Traceback" not in Path("log").read_text()
+    broken = load_run("r")
+    assert broken.status == "interrupted"
+    assert len(broken.episodes) < 12
+    assert broken.summary is None or broken.summary.num_episodes == len(broken.episodes)
+
+    resumed = rollout(resume="r", workers=1)
+    assert resumed.episodes == rollout(seeker, no_video=True, **options).episodes
+    assert len(read_video("r/ep11/rollout_above.mp4")[1]) == 20
+    assert len(list(Path("r").rglob("*.mp4"))) == 12
+    assert not list(Path("r").rglob(".*"))
+
+
+def test_f3_ffmpeg_dying_keeps_the_results(cli, seeker, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("IMAGEIO_FFMPEG_EXE", "false")
+        result = cli("rollout", "--ckpt", seeker, "--env", SLIDER, "--episodes=3", "-o", "r")
+    assert result.code == 1
+    assert "ffmpeg failed" in result.err
+    assert (load_run("r").status, len(load_run("r").episodes)) == ("failed", 3)
+    assert not list(Path("r").rglob("*mp4*"))
+    assert cli("rollout", "--resume", "r").code == 0
+    assert read_json("r/rollout_summary.json")["episodes"][2]["artifact_paths"]["video"]
+
+
+def test_f3_a_full_disk_keeps_the_finished_episodes(cli, seeker, monkeypatch):
+    opened = Path.open
+
+    def full_from_the_third(path, mode="r", *args, **kwargs):
+        return opened(
+            Path("/dev/full") if "ep02" in path.parts and "w" in mode else path,
+            mode,
+            *args,
+            **kwargs,
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", full_from_the_third)
+        result = cli("rollout", "--ckpt", seeker, "--env", SLIDER, "--no-video", "-o", "r")
+    assert result.code == 1
+    assert "No space left on device" in result.err
+    assert read_json("r/rollout_summary.json")["num_episodes"] == 2
+    assert len(rollout(resume="r").episodes) == 5
+
+
+def test_f4_what_resume_refuses(cli, refused, seeker):
+    command = ["rollout", "--ckpt=step7", "--env", SLIDER, "--episodes=2", "--no-video"]
+    cli(*command, "-o", "r")
+    before = contents("r")
+    assert "already exists" in refused(*command, "-o", "r")
+    assert "max_steps was 20" in refused("rollout", "--resume=r", "--max-steps=9")
+    assert "threads was" in refused("rollout", "--resume=r", "--threads=7")
+    assert "only be extended" in refused("rollout", "--resume=r", "--episodes=1")
+    assert "no run to resume" in refused("rollout", "--resume=runs")
+    with writing(Path("r")):
+        assert "still being written" in refused("rollout", "--resume=r")
+    weights = seeker.read_bytes()
+    write_onnx(seeker, ECHO.replace("Identity", "Neg"))
+    assert "the checkpoint" in refused("rollout", "--resume=r")
+    assert contents("r") == before
+    seeker.write_bytes(weights)
+    result = cli(*command, "--resume=r")
+    assert (result.code, SLIDER in result.err) == (0, True)
+
+
+def test_f4_two_runs_in_one_second_get_two_folders(seeker, monkeypatch):
+    monkeypatch.setattr("roboeval.store.layout.run_name", lambda *_: "rollout-same-second")
+    first, second = (rollout(seeker, env=SLIDER, episodes=1, no_video=True) for _ in range(2))
+    assert (first.path.name, second.path.name) == ("rollout-same-second", "rollout-same-second-2")
