@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import torch
 
-from roboeval.config.policy_spec import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
+from roboeval.config.policy_spec import SPEC_KEY, InputSpec, PolicySpec
 from roboeval.errors import CheckpointError, ExportError, first_line
 from roboeval.export.noise import forward_with_noise, noise_shapes
 from roboeval.export.subject import Subject
@@ -170,5 +170,5 @@ def _portable(
         **spec.model_dump(include={"control_hz", "horizon", "action_steps"}),
         env=None if ":" in (spec.env or "") else spec.env,
         inputs=inputs,
-        action=ActionSpec(**dict(spec.action) | renamed | {"deterministic": None}),
+        action=spec.action.model_copy(update={**renamed, "deterministic": None}),
     )

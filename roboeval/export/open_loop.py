@@ -23,7 +23,7 @@ class Tolerance(NamedTuple):
     relative: float = 1e-4
 
     def exceeded(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return ~np.isclose(b, a, self.relative, self.absolute)
+        return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -54,7 +54,9 @@ class _Model:
         policy.wanted = None
         ports = policy.info.inputs or {}
         self.noise = {
-            n: tuple(p.shape or ())[1:] for n, p in ports.items() if n.startswith(NOISE_PREFIX)
+            n: tuple(axis or 1 for axis in (p.shape or ())[1:])
+            for n, p in ports.items()
+            if n.startswith(NOISE_PREFIX)
         }
         if policy.info.backend == "torch":
             from roboeval.export.noise import noise_shapes
@@ -168,7 +170,7 @@ def _measure_all(
     verdict: Verdict,
 ) -> None:
     smallest = results[min(results)]
-    pairs = _pair_outputs(*smallest, [model.policy for model in models], verdict)
+    pairs = _pair_outputs(smallest[0], smallest[1], [model.policy for model in models], verdict)
     random = [model.random_outputs(rows) for model in models]
     if models[0].noise and models[0].noise == models[1].noise:
         verdict.notes.append("Both models were given the same sampling noise.")

@@ -52,7 +52,8 @@ def test_e1_one_worker_three_and_a_resumed_run_agree_bit_for_bit():
 
 def test_workers_need_no_main_guard_and_film_the_same_video(seeker):
     Path("script.py").write_text(
-        f"import roboeval\nroboeval.rollout('step7', env={SLIDER!r}, workers=2, episodes=2, out='r')"
+        "import roboeval\n"
+        f"roboeval.rollout('step7', env={SLIDER!r}, workers=2, episodes=2, out='r')"
     )
     assert python("script.py").returncode == 0
     alone = rollout(seeker, env=SLIDER, episodes=2)

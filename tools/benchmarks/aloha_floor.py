@@ -6,12 +6,14 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 os.environ.update(LP_NUM_THREADS="0", OMP_NUM_THREADS="1")
 
 import numpy as np
 
 from roboeval.sim.loading import make_env
+from tools.benchmarks.marks import working
 
 IMAGE, STATE = "observation.images.top", "observation.state"
 
@@ -37,6 +39,17 @@ def load(checkpoint: Path) -> Callable[[dict], np.ndarray]:
     return predict
 
 
+def play(env: Any, predict: Callable[[dict], np.ndarray], seed: int, steps: int) -> None:
+    env.reset(seed)
+    for step in range(steps):
+        if step % 8 == 0:
+            frame = env.render("top", (640, 480)).transpose(2, 0, 1)
+            image = frame[None].astype(np.float32, order="C") / 255
+            state = env.read(["agent_pos"])["agent_pos"][None].astype(np.float32)
+            chunk = predict({STATE: state, IMAGE: image})
+        env.unwrapped.step(chunk[step % 8])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ckpt", type=Path)
@@ -44,13 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("--max-steps", type=int)
     given = parser.parse_args()
     predict, env = load(given.ckpt), make_env("gym_aloha/AlohaTransferCube-v0", {})
-    for seed in range(given.episodes):
-        env.reset(seed)
-        for step in range(given.max_steps):
-            if step % 8 == 0:
-                frame = env.render("top", (640, 480)).transpose(2, 0, 1)
-                image = frame[None].astype(np.float32, order="C") / 255
-                state = env.read(["agent_pos"])["agent_pos"][None].astype(np.float32)
-                chunk = predict({STATE: state, IMAGE: image})
-            env.unwrapped.step(chunk[step % 8])
+    play(env, predict, seed=0, steps=1)  # The warm-up.
+    with working():
+        for seed in range(given.episodes):
+            play(env, predict, seed, given.max_steps)
     env.close()

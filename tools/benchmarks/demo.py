@@ -6,20 +6,19 @@ import argparse
 import statistics
 import sys
 import tempfile
-from functools import partial
 
 import numpy as np
 
 import roboeval
 from roboeval.sim.demo_transfer.task import DemoTransfer
-from tools.benchmarks.measure import ROBOEVAL, cost_table, costs, interleaved
+from tools.benchmarks.measure import ROBOEVAL, ROLLOUT, interleaved, table
 
 STEPS = 700
 LOOPS = (sys.executable, "-m", "tools.benchmarks.demo_loops")
 CONTENDERS = {
     "usual loop": (*LOOPS, "usual"),
     "floor": (*LOOPS, "floor"),
-    "roboeval": (*ROBOEVAL, "rollout", "--ckpt=demo:step83124", "--threads=1"),
+    "roboeval": (*ROLLOUT, "--ckpt=demo:step83124", "--threads=1"),
 }
 
 
@@ -48,30 +47,25 @@ def overhead_us() -> float:
     return 1e6 * run.manifest.wall_time_s["episodes"] / (30 * STEPS)
 
 
-def command(start: tuple[str, ...], episodes: int, flags: list[str], long: bool) -> list[str]:
-    size = [f"--episodes={episodes}", f"--max-steps={STEPS}"]
-    return [*start, *flags, *(size if long else ["--episodes=1", "--max-steps=2"])]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=["no video", "video"])
     given = parser.parse_args()
-    for title, episodes, flags in (("no video", 10, ["--no-video"]), ("video", 1, [])):
+    for title, episodes, flags in (("no video", 5, ["--no-video"]), ("video", 2, [])):
         if given.only not in (None, title):
             continue
-        contenders = {
-            name: partial(command, start, episodes, flags) for name, start in CONTENDERS.items()
-        }
-        found = costs(contenders, episodes * STEPS - 2, given.repeats)
+        size = [*flags, f"--episodes={episodes}", f"--max-steps={STEPS}"]
+        found = interleaved(
+            {name: [*start, *size] for name, start in CONTENDERS.items()}, given.repeats
+        )
         usual, floor, ours = found.values()
-        print(f"\n{title}, {episodes} episodes\n{cost_table(found)}")
-        print(f"speed against the usual loop: {usual.wall_ms / ours.wall_ms:.2f}x")
-        print(f"CPU time against the floor: {ours.cpu_ms / floor.cpu_ms:.2f}x")
+        print(f"\n{title}, {episodes} episodes\n{table(found, episodes * STEPS)}")
+        print(f"speed against the usual loop: {usual.wall_s / ours.wall_s:.2f}x")
+        print(f"CPU time against the floor: {ours.cpu_s / floor.cpu_s:.2f}x")
     overhead = statistics.median(overhead_us() for _ in range(given.repeats))
     print(f"\nharness overhead on a step with no model call: {overhead:.1f} µs")
-    print(f"--help: {interleaved({'': [*ROBOEVAL, '--help']}, 5)[''].wall_s:.2f} s")
+    print(f"--help: {interleaved({'': [*ROBOEVAL, '--help']}, 5)[''].whole_s:.2f} s")
 
 
 if __name__ == "__main__":

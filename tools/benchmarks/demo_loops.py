@@ -23,6 +23,7 @@ from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sim.cameras import Cameras
 from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.encoder import Encoder
+from tools.benchmarks.marks import working
 
 
 def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
@@ -60,16 +61,17 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
             if encoder and (usual or step % 2):
                 encoder.write(film.render("front", (640, 480)))
 
-    for seed in range(episodes):
-        task.reset(seed)
-        if video:
-            with closing(
-                Encoder(Path("v.mp4"), (640, 480), Fraction(50 if usual else 25))
-            ) as encoder:
-                play(encoder)
-                encoder.finish()
-        else:
-            play(None)
+    eye.render("top", (96, 96))
+    with working():
+        for seed in range(episodes):
+            task.reset(seed)
+            if video:
+                fps = Fraction(50 if usual else 25)
+                with closing(Encoder(Path("v.mp4"), (640, 480), fps)) as encoder:
+                    play(encoder)
+                    encoder.finish()
+            else:
+                play(None)
     eye.close()
     film.close()
 

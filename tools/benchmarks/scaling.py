@@ -6,7 +6,6 @@ import argparse
 import statistics
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -14,15 +13,10 @@ import numpy as np
 import onnxruntime
 
 import roboeval
-from tools.benchmarks.measure import ROBOEVAL, costs, measure
+from tools.benchmarks.measure import ROLLOUT, interleaved, measure, table
 
-DEMO = (*ROBOEVAL, "rollout", "--ckpt=demo:step83124", "--threads=1")
+DEMO = (*ROLLOUT, "--ckpt=demo:step83124", "--threads=1")
 HOPPER_EPISODES = 5
-
-
-def demo(workers: int, long: bool) -> list[str]:
-    size = ["--episodes=40"] if long else [f"--episodes={workers}", "--max-steps=1"]
-    return [*DEMO, "--no-video", f"--workers={workers}", *size]
 
 
 def plain_hopper_s(policy: Path) -> float:
@@ -57,10 +51,10 @@ def main() -> None:
     ]
     print(f"Hopper against a plain loop: {statistics.median(ratios):.2f}x")
 
-    one, two = costs({str(n): partial(demo, n) for n in (1, 2)}, 40 * 700, given.repeats).values()
-    print(
-        f"2 workers against 1: {one.wall_ms / two.wall_ms:.2f}x ({one.wall_ms:.3f} and {two.wall_ms:.3f} ms a step)"
-    )
+    forty = [*DEMO, "--no-video", "--episodes=40"]
+    found = interleaved({f"{n} workers": [*forty, f"--workers={n}"] for n in (1, 2)}, given.repeats)
+    one, two = found.values()
+    print(f"{table(found, 40 * 700)}\n2 workers against 1: {one.wall_s / two.wall_s:.2f}x")
 
     small = ["--video-size=160x120", "--video-fps=5"]
     sizes = {"base": (3, 700), "10x the episodes": (30, 700), "10x the steps": (3, 7000)}

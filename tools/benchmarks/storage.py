@@ -42,13 +42,13 @@ def main() -> None:
         for step in range(RUNS):
             multiply(seed_run, root / "runs" / str(step), step)
         usage = interleaved({"": [*ROBOEVAL, "compare", root / "runs"]}, repeats=5)[""]
-        print(f"compare, {RUNS} runs of {EPISODES}: {usage.wall_s:.1f} s, {usage.peak_mb:.0f} MB")
+        print(f"compare, {RUNS} runs of {EPISODES}: {usage.whole_s:.1f} s, {usage.peak_mb:.0f} MB")
 
         with (seed_run.path / "ep00" / layout.video_name("front")).open("wb") as video:
             for _ in range(VIDEO_GB * 100):
                 video.write(os.urandom(10**7))
         usage = measure([*ROBOEVAL, "archive", seed_run.path, "-o", root / "a.zip", "--remove"])
-        print(f"archive --remove, {VIDEO_GB} GB: {usage.wall_s:.1f} s, {usage.peak_mb:.0f} MB")
+        print(f"archive --remove, {VIDEO_GB} GB: {usage.whole_s:.1f} s, {usage.peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":
