@@ -11,6 +11,7 @@ class Go1Joystick(MujocoTask):
     keyframe = "home"
     control_hz = 50
     max_steps = 500
+    hold = "repeat"  # Its actions are joint targets, as offsets from the home pose.
 
     def __init__(self, scene, command):
         self.xml = Path(scene).absolute()
@@ -33,6 +34,9 @@ class Go1Joystick(MujocoTask):
 
     def apply(self, action):
         self.data.ctrl[:] = self.home + 0.5 * action
+
+    def rest_action(self):
+        return np.zeros(12)
 
     def reward(self):
         return -abs(self.data.sensor("local_linvel").data[0] - self.command[0])

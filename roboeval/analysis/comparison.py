@@ -17,6 +17,7 @@ from roboeval.store.score import doubts
 from roboeval.store.summary import mean_of
 
 _MOST_STAGES = 10
+_MOTION = ("jerk", "boundary_jump", "inner_jump", "starved_steps")
 
 
 def compare(
@@ -95,6 +96,7 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
         avg_reward=run.avg_reward,
         avg_max_reward=mean_of(best),
         stages={stage: sum((each or 0) >= stage for each in best) / len(best) for stage in stages},
+        **{key: mean_of(getattr(episode, key) for episode in run.episodes) for key in _MOTION},
         timing=run.timing,
         timing_method=method if run.timing else None,
     )
@@ -117,5 +119,10 @@ def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str
         blind := [r.label for r, run in zip(results, runs, strict=True) if not run.manifest]
     ):
         yield f"No config is recorded for {', '.join(blind)}, so other differences can't be listed."
+    if any(run.manifest and run.manifest.raced for run in runs):
+        yield (
+            "A race chose when some of these runs stopped. The p-values allow for that, but their "
+            "success rates and intervals don't: run fresh seeds for a figure to report."
+        )
     if len({result.timing_method for result in results} - {None}) > 1:
         yield "Timings come from different timing methods, so no change is given between those."

@@ -9,7 +9,7 @@ from roboeval.store.run import Run
 
 EVALUATION_KEYS = (
     *("env", "env_kwargs", "max_steps", "action_steps", "stop_on_success", "success_rule"),
-    *("stochastic",),
+    *("stochastic", "latency_ms", "latency_mode", "ensemble_decay", "perturb"),
 )
 """The config keys that change what is measured, as against how much of it or how fast."""
 
@@ -61,6 +61,12 @@ def consequences(differences: Mapping[str, list[Any]]) -> list[str]:
         ):
             warnings.append(f"Timings were taken {cause}.")
     return warnings
+
+
+def setting_text(value: Any) -> str:
+    fixed_factor = isinstance(value, list) and len(value) == 2 and value[0] == value[1]
+    value = value[0] if fixed_factor else value
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _under(key: str, roots: Sequence[str]) -> bool:

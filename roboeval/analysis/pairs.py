@@ -10,6 +10,7 @@ import numpy as np
 
 from roboeval.analysis import statistics
 from roboeval.analysis.results import Difference, Metric, Pair
+from roboeval.analysis.sequential import anytime_p_value
 from roboeval.analysis.statistics import ALPHA, Evidence
 from roboeval.store.episode import Episode
 from roboeval.store.run import Run
@@ -24,6 +25,15 @@ class Match:
     b: Sequence[Episode]
     paired: bool
     notes: list[str] = dataclasses.field(default_factory=list)
+
+    def only_wins(self) -> tuple[int, int]:
+        """On how many pairs only a succeeds, and only b."""
+        outcomes = [(bool(x.success), bool(y.success)) for x, y in zip(self.a, self.b, strict=True)]
+        return outcomes.count((True, False)), outcomes.count((False, True))
+
+
+def _raced(*runs: Run) -> bool:
+    return any(run.manifest and run.manifest.raced for run in runs)
 
 
 def seed_of(episode: Episode) -> tuple[str, int | None]:
@@ -42,7 +52,7 @@ def match(a: Run, b: Run) -> Match:
     if moved:
         notes.append(f"the start states differ on {len(moved)} shared seeds ({listed(moved)})")
     longest = max(len(a.episodes), len(b.episodes))
-    if 2 * len(partners) < longest:
+    if not partners or (2 * len(partners) < longest and not _raced(a, b)):
         return Match(distinct(a.episodes), distinct(b.episodes), False, notes)
     if len(partners) < longest:
         notes.append(
@@ -65,17 +75,20 @@ def judge(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Pair], list[
     first, later = runs[0], runs[1:]
     matches = [match(first, run) for run in later]
     metrics = [_metrics(first, run) for run in later]
-    evidence = [_evidence(each, metric) for each, (metric, _) in zip(matches, metrics, strict=True)]
-    adjusted = statistics.holm([each.p_value for each in evidence])
+    raced = [_raced(first, run) for run in later]
+    evidence = [_evidence(matches[at], metrics[at][0], raced[at]) for at in range(len(later))]
+    adjusted = statistics.holm([1.0 if each.p_value is None else each.p_value for each in evidence])
     pairs, warnings = [], []
     for at, (run, label) in enumerate(zip(later, labels[1:], strict=True)):
         found, matched, (metric, reward_metric) = evidence[at], matches[at], metrics[at]
         withheld = _withheld((first, run), metric, found)
         decided = adjusted[at] < ALPHA and not withheld
-        needed = None if decided or withheld else found.episodes_needed(ALPHA / len(later))
+        needed = (
+            None if decided or withheld or raced[at] else found.episodes_needed(ALPHA / len(later))
+        )
         partners = list(zip(matched.a, matched.b, strict=True)) if matched.paired else []
         known = partners if metric == "success" else []
-        reward = found if metric == reward_metric else _evidence(matched, reward_metric)
+        reward = found if metric == reward_metric else _evidence(matched, reward_metric, raced[at])
         pairs.append(
             Pair(
                 **dict(_difference(metric, found)),
@@ -83,7 +96,7 @@ def judge(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Pair], list[
                 b=label,
                 paired=matched.paired,
                 episodes_compared=(len(matched.a), len(matched.b)),
-                p_adjusted=adjusted[at],
+                p_adjusted=None if found.p_value is None else adjusted[at],
                 verdict=("b_better" if found.difference > 0 else "a_better")
                 if decided
                 else "undecided",
@@ -115,7 +128,12 @@ def _success_ends_episodes(run: Run) -> bool:
     )
 
 
-def _evidence(matched: Match, metric: Metric) -> Evidence:
+def _evidence(matched: Match, metric: Metric, raced: bool) -> Evidence:
+    if raced:  # Only a test that holds at any stopping time may be used.
+        a, b = (np.mean([getattr(e, metric) or 0 for e in side]) for side in (matched.a, matched.b))
+        if metric == "success" and matched.paired:
+            return Evidence("anytime-valid", b - a, None, anytime_p_value(*matched.only_wins()), 0)
+        return statistics.untested(b - a)
     if metric == "success":
         a, b = (np.array([bool(e.success) for e in side]) for side in (matched.a, matched.b))
         return (statistics.paired_success if matched.paired else statistics.unpaired_success)(a, b)
@@ -126,6 +144,8 @@ def _evidence(matched: Match, metric: Metric) -> Evidence:
 def _withheld(runs: tuple[Run, Run], metric: Metric, found: Evidence) -> str | None:
     if any({"error", "timeout"} & run.score.statuses.keys() for run in runs):
         return "some episodes ended in an error or a timeout, which may not be the policy's fault"
+    if found.p_value is None and _raced(*runs):
+        return "a race stopped these runs, and only paired successes can be tested after that"
     ahead = runs[int(found.difference > 0)]
     if metric != "success" and ahead.score.statuses.keys() != {"ok"}:
         return "the run with more reward has episodes that were cut short, which spares them costs"

@@ -24,6 +24,11 @@ class RunResult(Record):
     statuses: dict[str, int]
     stages: dict[int, float]
     """Where rewards are stages: the share of episodes whose best step reached each."""
+    jerk: float | None
+    boundary_jump: float | None
+    inner_jump: float | None
+    starved_steps: float | None
+    """These four are means over episodes."""
     timing: TimingSummary | None
     timing_method: str | None
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from roboeval.analysis.differences import differing, evaluation_of
+from roboeval.analysis.differences import differing, evaluation_of, setting_text
 from roboeval.errors import RunFolderError, suggest
 from roboeval.store.reading import load_runs, readable_runs
 from roboeval.store.run import Run
@@ -49,7 +49,7 @@ def _latest_by_name(names: list[str]) -> dict[str, Run]:
     if changed or any(len({_origin(run) for run in runs}) > 1 for runs in candidates.values()):
         lines = (
             f"\n  {os.path.relpath(run.path)}  {len(run.episodes)} episodes"
-            + "".join(f", {key}={values[at]}" for key, values in changed.items())
+            + "".join(f", {key}={setting_text(values[at])}" for key, values in changed.items())
             for at, run in enumerate(everything)
         )
         raise RunFolderError(
@@ -74,7 +74,7 @@ def distinct_labels(runs: Sequence[Run]) -> list[str]:
     changed = differing([evaluation_of(run) for run in runs])
     qualifiers = [
         [
-            ", ".join(f"{key}={values[at]}" for key, values in changed.items())
+            ", ".join(f"{key}={setting_text(values[at])}" for key, values in changed.items())
             for at in range(len(runs))
         ],
         [run.manifest.provenance.backend if run.manifest else "" for run in runs],

@@ -26,7 +26,7 @@ class Evidence:
     test: str
     difference: float
     interval: tuple[float, float] | None
-    p_value: float
+    p_value: float | None
     variance: float
     """Of the difference that one episode of each gives."""
 
@@ -38,6 +38,10 @@ class Evidence:
         # No exact test can reach alpha with fewer than log2(2 / alpha) disagreements.
         needed: float = z**2 * self.variance / self.difference**2 + math.log2(2 / alpha)
         return math.ceil(needed)
+
+
+def untested(difference: float) -> Evidence:
+    return Evidence("none", difference, None, None, 0.0)
 
 
 def paired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
@@ -76,7 +80,7 @@ def paired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
     changes = b - a
     count, mean = len(changes), changes.mean()
     if count < 2:
-        return Evidence("none", mean, None, 1.0, 0.0)
+        return untested(mean)
     variance = changes.var(ddof=1)
     interval, p_value = _student(mean, variance / count, count - 1)
     moved = changes[changes != 0]
@@ -89,7 +93,7 @@ def paired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
 def unpaired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
     difference = b.mean() - a.mean()
     if min(len(a), len(b)) < 2:
-        return Evidence("none", difference, None, 1.0, 0.0)
+        return untested(difference)
     variance = a.var(ddof=1) + b.var(ddof=1)
     errors = [each.var(ddof=1) / len(each) for each in (a, b)]
     spread = errors[0] ** 2 / (len(a) - 1) + errors[1] ** 2 / (len(b) - 1)

@@ -63,6 +63,13 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
     ]
     for stage in runs[0].stages:
         rows.append(row(f"reached stage {stage}", lambda r, s=stage: r.stages[s], share=True))  # type: ignore[misc]
+    rows += [
+        row("jerk", lambda run: run.jerk, share=False),
+        row("jump between chunks", lambda run: run.boundary_jump, share=False),
+        row("jump within chunks", lambda run: run.inner_jump, share=False),
+    ]
+    if any(run.starved_steps for run in runs):
+        rows.append(row("starved steps", lambda run: run.starved_steps, share=False))
     return [each for each in rows if set(each[1:]) != {_ABSENT}]
 
 
@@ -124,7 +131,7 @@ def _verdict(pair: Pair, adjusted: bool) -> Verdict:
         details.append(
             f"about {pair.episodes_needed} episodes each would show a difference of this size"
         )
-    elif pair.verdict == "undecided":
+    elif pair.verdict == "undecided" and pair.difference_ci95:
         details.append("no difference was seen; the interval says how large one could still be")
     for label, seeds in ((pair.a, pair.only_a_succeeds), (pair.b, pair.only_b_succeeds)):
         if seeds:

@@ -29,7 +29,7 @@ app = typer.Typer(
 )
 COMMANDS = (
     *("rollout", "compare", "report", "list", "render", "archive", "verify", "restore"),
-    *("export", "parity", "inspect", "doctor"),
+    *("sweep", "export", "parity", "inspect", "doctor"),
 )
 for _name in COMMANDS:
     app.command(_name)(importlib.import_module(f"roboeval.cli.{_name}").command)

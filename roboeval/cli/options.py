@@ -44,6 +44,11 @@ Threads = Annotated[
     int | None, Option(metavar="N", help="For each worker. [default: its share of the cores]")
 ]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0]")]
+StopOnSuccess = Annotated[
+    bool | None,
+    Option("--stop-on-success/--no-stop-on-success", help="End an episode at its first success."),
+]
 
 
 def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:

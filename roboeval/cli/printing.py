@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
 
+from roboeval.store.manifest import Latency
 from roboeval.store.run import Run
 from roboeval.store.score import Score, describe_rule
 from roboeval.store.timing import PHASES, TimingSummary
@@ -24,6 +26,7 @@ def describe_run(run: Run) -> str:
         "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
+        "latency": _latency(run, config),
         "success": _success(run.score, config["success_rule"]),
         "not ok": ", ".join(
             f"{n} {kind}" for kind, n in run.score.statuses.items() if kind != "ok"
@@ -35,15 +38,29 @@ def describe_run(run: Run) -> str:
             else f"; best step {summary.avg_max_reward:.3g} on average"
         ),
     }
+    phases = _phase_table(summary.timing_summary) + _percentiles(manifest.forward_step_ms)
     lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
-    return (
-        f"{lines}\n\n{_phase_table(summary.timing_summary)}\n\nfolder      {short_path(run.path)}"
-    )
+    return f"{lines}\n\n{phases}\n\nfolder      {short_path(run.path)}"
 
 
 def short_path(path: str | Path) -> str:
     inside = Path(path).is_relative_to(Path.cwd())
     return os.path.relpath(path) if inside else str(path)
+
+
+def _latency(run: Run, config: dict[str, Any]) -> str:
+    starved = sum(episode.starved_steps or 0 for episode in run.episodes)
+    text = f"{config['latency_ms']:g} ms, {config['latency_mode']}; {starved} steps held still"
+    return text if config["latency_ms"] else ""
+
+
+def _percentiles(latency: Latency | None) -> str:
+    if latency is None:
+        return ""
+    return (
+        f"\nforward steps: p50 {latency.p50:.2f}, p95 {latency.p95:.2f}, p99 {latency.p99:.2f} ms; "
+        f"{latency.share_over_control_period:.1%} of steps took over the control period"
+    )
 
 
 def size_text(size: int) -> str:

@@ -21,19 +21,12 @@ def command(
     ] = None,
     env: shared.Env = None,
     config: shared.Config = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0]")
-    ] = None,
+    seed: shared.Seed = None,
     max_steps: shared.MaxSteps = None,
     action_steps: Annotated[
         int | None, Option(metavar="K", help="Steps between model calls. [default: the spec's]")
     ] = None,
-    stop_on_success: Annotated[
-        bool | None,
-        Option(
-            "--stop-on-success/--no-stop-on-success", help="End an episode at its first success."
-        ),
-    ] = None,
+    stop_on_success: shared.StopOnSuccess = None,
     success_rule: Annotated[
         str | None,
         Option(metavar="any|final", help="At which step the goal must be met. [default: any]"),
@@ -42,6 +35,19 @@ def command(
         bool | None, Option("--deterministic", help="Take the mean action. The default, if any.")
     ] = None,
     stochastic: Annotated[bool | None, Option("--stochastic", help="Sample actions.")] = None,
+    latency_ms: Annotated[
+        str | None, Option(metavar="X|measured", help="Delay each chunk, in simulated time.")
+    ] = None,
+    latency_mode: Annotated[
+        str | None,
+        Option(metavar="async|blocking", help="Move or wait meanwhile. [default: async]"),
+    ] = None,
+    hold: Annotated[
+        str | None, Option(metavar="repeat|zero", help="How to wait. [default: the environment's]")
+    ] = None,
+    ensemble_decay: Annotated[
+        float | None, Option(metavar="M", help="Average overlapping chunks, weighted exp(-M i).")
+    ] = None,
     no_video: Annotated[bool | None, Option("--no-video/--video", help="Film nothing.")] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from roboeval.config.base import Frozen
@@ -19,6 +21,8 @@ class EnvSpec(Frozen):
     """How many continuous values an action has."""
     action_branches: tuple[PositiveInt, ...] = ()
     """The number of options of each discrete choice. Their indices follow the continuous values."""
+    hold: Literal["repeat", "zero"] | None = None
+    """How to keep still: `repeat` for position targets, `zero` for torques, speeds or deltas."""
     control_hz: PositiveFloat
     """Steps per simulated second."""
     max_steps: PositiveInt | None = None

@@ -61,8 +61,8 @@ def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
         if section.get(key):
             section[key] = anchored(section[key], folder)
     # What one key implies for another is said here, so that it wins over the layers below.
-    for key in ("env", "action_steps"):
-        if policy.get(key) and not layer.get(key):
+    for key in ("env", "action_steps", "ensemble_decay"):
+        if policy.get(key) is not None and layer.get(key) is None:
             layer[key] = policy[key]
     for key, opposite in (("deterministic", "stochastic"), ("stochastic", "deterministic")):
         if layer.get(key):

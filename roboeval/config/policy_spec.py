@@ -165,6 +165,8 @@ class PolicySpec(Frozen):
     """The rows of one prediction. Read from the model if not given."""
     action_steps: Count | None = None
     """The default k: steps between model calls. The whole chunk if not given."""
+    ensemble_decay: float | None = None
+    """The default for the option of that name."""
     inputs: dict[str, InputSpec] = {}
     action: ActionSpec = Field(default_factory=ActionSpec)
     stateful: bool | None = None
@@ -184,6 +186,12 @@ class PolicySpec(Frozen):
     """The instruction that a remote policy is sent with every observation."""
     timeout_s: PositiveFloat = 60.0
     """How long a remote policy may take to answer."""
+
+    @property
+    def cameras(self) -> set[str]:
+        return {
+            name for each in self.inputs.values() for part in each.parts for name in part.cameras
+        }
 
     @property
     def carried_outputs(self) -> list[str]:

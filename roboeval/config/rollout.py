@@ -18,6 +18,7 @@ from roboeval.config.base import (
     Names,
     Size,
 )
+from roboeval.config.perturbation import Perturbation
 from roboeval.config.policy_spec import PolicySpec
 
 VideoQuality = Literal["auto", "fast", "native", "high"]
@@ -48,6 +49,15 @@ class RolloutConfig(Frozen):
     stochastic: bool = False
     """Sample, reproducibly for each episode's seed."""
 
+    latency_ms: Annotated[NonNegativeFloat, Field(le=3_600_000)] | Literal["measured"] = 0.0
+    """Simulated time until a chunk arrives, rounded up to whole steps."""
+    latency_mode: Literal["async", "blocking"] = "async"
+    hold: Literal["repeat", "zero"] | None = None
+    """What a step with no action does. The environment's own way if not given."""
+    ensemble_decay: float | None = None
+    """Average the chunks that overlap, with weights exp(-decay * i), where 0 is the oldest."""
+    perturb: Perturbation = Field(default_factory=Perturbation)
+
     camera: Names = ()
     """The cameras to film. The environment's first if not given."""
     no_video: bool = False
@@ -73,7 +83,6 @@ class RolloutConfig(Frozen):
     """Seconds of wall time, after which an episode's worker is ended."""
     resume: Path | None = None
     """A run folder to finish or extend."""
-    latency_ms: None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     """For each of torch, ONNX Runtime, OpenCV and a software renderer."""
     trust_checkpoint: bool = False

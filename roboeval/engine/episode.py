@@ -17,6 +17,7 @@ from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.feeder import Feeder, Frames, Needs
 from roboeval.policy.protocol import Arrays
 from roboeval.sim.env import Env
+from roboeval.sim.holding import Hold
 
 
 class Reply(NamedTuple):
@@ -39,11 +40,12 @@ class Controller(NamedTuple):
     feeder: Feeder
     decoder: ActionDecoder
     schedule: Schedule
+    hold: Hold
 
 
 def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutConfig) -> Calls:
     """Step an environment that has been reset. Time spent waiting for a reply is in no phase."""
-    feeder, decoder, schedule = controller
+    feeder, decoder, schedule, hold = controller
     clock = time.perf_counter
     for step in range(config.max_steps or 0):
         started = clock()
@@ -61,7 +63,7 @@ def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutCon
             resumed = clock()
             schedule.take(step, decoder.chunk(outputs, row, state))
             feeder.after_call(outputs, row)
-        action = _checked(schedule.action(step), step)
+        action = _checked(hold.fill(schedule.action(step)), step)
         decided = clock()
 
         result = env.step(action.copy())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from roboeval.config.env_spec import EnvSpec
 from roboeval.config.rollout import RolloutConfig
 
 Kind = Literal["episodes", "video"]
@@ -20,6 +21,7 @@ class Plan:
     sha256: str | None
     config: RolloutConfig
     folder: Path
+    env: EnvSpec
     gives_success: bool
 
 

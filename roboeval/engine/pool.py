@@ -143,4 +143,6 @@ class Pool:
             self.queues["episodes"].append(Job("episodes", (index,), job.attempt + 1))
         else:
             folder = layout.fresh_episode_folder(plan.folder, index)
-            self._on_episode(Trace(index, plan.config, plan.gives_success).save(folder, 0, failure))
+            self._on_episode(
+                Trace(index, plan.config, plan.gives_success).save(folder, plan.env, failure)
+            )

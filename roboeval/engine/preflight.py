@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from roboeval.config.code import users_code
 from roboeval.config.env_spec import EnvSpec
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.driver import call_model
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
 from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, first_line, suggest
@@ -27,6 +29,7 @@ from roboeval.sim.simulation import start_hash
 log = logging.getLogger(__name__)
 
 _SEEDS_TO_TRY = 5
+_CALLS_TO_MEASURE = 7
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class WarmUp:
     seconds: float
     """For all of it: the first frames, a few model calls and one step."""
     gives_success: bool
+    call_ms: float | None
+    """A warm model call, if the latency is to be `measured`."""
 
 
 def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:
@@ -51,14 +56,18 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
     for seed in first_seeds:
         with contextlib.suppress(UserCodeError):
-            gives_success = _try(policy, env, seed, config.batch_size)
+            inputs, gives_success = _try(policy, env, seed, config.batch_size)
             break
     else:
-        gives_success = _try(policy, env, last_seed, config.batch_size)
-    return WarmUp(time.perf_counter() - started, gives_success)
+        inputs, gives_success = _try(policy, env, last_seed, config.batch_size)
+    call_ms = None
+    if config.latency_ms == "measured":
+        replies = (call_model(policy, [inputs])[0] for _ in range(_CALLS_TO_MEASURE))
+        call_ms = 1000 * statistics.median(reply.copy_s + reply.model_s for reply in replies)
+    return WarmUp(time.perf_counter() - started, gives_success, call_ms)
 
 
-def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> bool:
+def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool]:
     with users_code("Resetting the environment"):
         at_reset = _check_reset(env, seed)
         feeder = Feeder(policy.spec, env.spec, seed=0)
@@ -81,8 +90,8 @@ def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> bool:
     with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
         result = env.step(np.where(np.isfinite(action), action, 0))
         _check_result(result)
-        return result.success is not None or at_reset is not None
-    return at_reset is not None
+        return inputs, result.success is not None or at_reset is not None
+    return inputs, at_reset is not None
 
 
 def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
@@ -179,28 +188,3 @@ def _predict(policy: Backend, inputs: Arrays) -> Arrays:
 def _agree(first: Arrays, second: Arrays) -> bool:
     """Within the rounding by which GPU kernels and a JIT's passes differ."""
     return all(np.allclose(first[k], second[k], 1e-4, 1e-5, equal_nan=True) for k in second)
-
-
-def resolved(config: RolloutConfig, policy: Backend, env: EnvSpec) -> RolloutConfig:
-    """The config with nothing left to a default that could differ on another day."""
-    spec = policy.spec
-    rows = len(range(spec.horizon or 0)[spec.action.first_row :])
-    action_steps = config.action_steps or spec.action_steps or rows
-    if action_steps > rows:
-        after = f" (of which {rows} from first_row on)" if rows != spec.horizon else ""
-        raise ConfigError(
-            f"--action-steps is {action_steps}, but the model's horizon is {spec.horizon}{after}. "
-            f"Use {rows} or fewer."
-        )
-    max_steps = config.max_steps or env.max_steps
-    if max_steps is None:
-        raise ConfigError("The environment has no step limit. Give one with --max-steps.")
-    settled = {
-        "policy": spec,
-        "deterministic": spec.action.deterministic is True,
-        "stochastic": spec.action.deterministic is False,
-        "action_steps": action_steps,
-        "max_steps": max_steps,
-        "camera": () if config.no_video else config.camera or env.cameras[:1],
-    }
-    return config.model_copy(update=settled)

@@ -25,7 +25,7 @@ _PACKAGES = (
 
 def provenance_of(rig: Rig) -> Provenance:
     config, model, simulation = rig.config, rig.policy.info, simulation_of(rig.env)
-    draws = config.filmed or any(each.cameras for each in config.policy.inputs.values())
+    draws = config.filmed or config.policy.cameras
     code = {"env": config.env, "policy.factory": config.policy.factory}
     return Provenance(
         command=sys.argv,

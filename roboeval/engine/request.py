@@ -27,6 +27,7 @@ class Request:
     source: object
     """A Checkpoint, a Server, or a live module or policy."""
     config: RolloutConfig
+    raced: bool = False
 
     @property
     def is_live(self) -> bool:
@@ -46,27 +47,29 @@ class Request:
             companions={str(file): sha256_of(file) for file in source.companions},
         )
 
-    @property
-    def results_folder(self) -> Path:
-        """Where this checkpoint's run folders go."""
-        source = self.source
-        if not isinstance(source, Checkpoint):
-            return RUNS / ("remote" if isinstance(source, Server) else "live")
-        if source.is_demo:
-            return RUNS / "demo"
-        inside = source.training_run.is_relative_to(RUNS.absolute())
-        return source.training_run if inside else RUNS / source.training_run.name
+
+def results_folder(source: object) -> Path:
+    """Where a checkpoint's run folders go."""
+    if not isinstance(source, Checkpoint):
+        return RUNS / ("remote" if isinstance(source, Server) else "live")
+    if source.is_demo:
+        return RUNS / "demo"
+    inside = source.training_run.is_relative_to(RUNS.absolute())
+    return source.training_run if inside else RUNS / source.training_run.name
 
 
-def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) -> Request:
+def make_request(
+    ckpt: object, config: ConfigSource, options: dict[str, Any], announce: bool = True
+) -> Request:
     """Options win over `config`, and that over the training run's `roboeval.yaml`."""
+    say = log.info if announce else log.debug
     live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
     named = {} if live or ckpt is None else {"ckpt": ckpt}
     asked = merged(layer_from(config), layer_from(options | named, "Bad option"))
     if asked.get("resume"):
         if live:
             raise ConfigError("A live policy's run can't be resumed.")
-        asked = with_stored_config(asked)
+        asked = with_stored_config(asked, say)
     if asked.get("gpus_per_worker") and not asked.get("ray"):
         raise ConfigError("--gpus-per-worker is a request to a Ray cluster. Add --ray.")
     if live:
@@ -80,11 +83,11 @@ def make_request(ckpt: object, config: ConfigSource, options: dict[str, Any]) ->
     if not (checkpoint.is_demo or asked.get("resume")) and (
         shared := training_run_config(checkpoint.path)
     ):
-        log.info("config      %s", shared)
+        say("config      %s", shared)
         backend_asked = asked.get("backend")
         asked = merged(layer_from(shared), asked)
         if asked.get("backend") != backend_asked:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
-    log.info("checkpoint  %s", checkpoint.reference)
+    say("checkpoint  %s", checkpoint.reference)
     asked |= {"ckpt": checkpoint.reference}
     return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))

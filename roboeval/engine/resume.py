@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,11 @@ from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.manifest import Manifest, read_manifest
 
-log = logging.getLogger(__name__)
-
-_HOW_NOT_WHAT = ("workers", "ray", "gpus_per_worker", "episode_timeout", "trust_checkpoint")
-_MAY_CHANGE = ("ckpt", "episodes", "resume", "out", *_HOW_NOT_WHAT)
+HOW_NOT_WHAT = ("workers", "ray", "gpus_per_worker", "episode_timeout", "trust_checkpoint")
+_MAY_CHANGE = ("ckpt", "episodes", "resume", "out", *HOW_NOT_WHAT)
 
 
-def with_stored_config(asked: Layer) -> Layer:
+def with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
     folder = Path(asked["resume"])
     if not (folder / layout.MANIFEST).is_file():
         raise RunFolderError(f"{folder} has no {layout.MANIFEST}, so there is no run to resume.")
@@ -31,10 +28,10 @@ def with_stored_config(asked: Layer) -> Layer:
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
     code = (stored["env"], stored["policy"]["factory"])
-    log.info("resuming, which loads %s", ", ".join(filter(None, (stored["ckpt"], *code))))
+    say("resuming, which loads %s", ", ".join(filter(None, (stored["ckpt"], *code))))
     # A cluster is joined only when it is named on this command line.
     left_behind = {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
-    if isinstance(stored["latency_ms"], float) and asked.get("latency_ms") == "measured":
+    if asked.get("latency_ms") == "measured":
         asked = asked | {"latency_ms": stored["latency_ms"]}
     return merged(stored, left_behind, asked)
 

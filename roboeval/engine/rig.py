@@ -12,7 +12,8 @@ from roboeval.engine import preflight, threads
 from roboeval.engine.driver import drive
 from roboeval.engine.episode import Calls, Controller, run_steps
 from roboeval.engine.filming import LiveFilm, check_filming
-from roboeval.engine.schedule import Schedule
+from roboeval.engine.resolution import resolved
+from roboeval.engine.schedule import Schedule, delay_in_steps
 from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_globals
 from roboeval.engine.trace import Trace
 from roboeval.errors import ConfigError
@@ -22,7 +23,9 @@ from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Backend
 from roboeval.sim.env import Env, Replayable
+from roboeval.sim.holding import Hold
 from roboeval.sim.loading import make_env
+from roboeval.sim.perturb import check_perturbation, perturbed
 from roboeval.sim.simulation import check_stable, start_hash, unwatched_data
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -53,7 +56,8 @@ class Rig:
             self.policy.spec = fit_inputs(self.policy.spec, self.policy.info, self.env.spec)
             self.warm_up = preflight.warm_up(self.policy, self.env, config)
             config = config.model_copy(update={"env": name})
-            self.config = preflight.resolved(config, self.policy, self.env.spec)
+            self.config = resolved(config, self.policy.spec, self.env, self.warm_up.call_ms)
+            check_perturbation(self.env, config.perturb, self.policy.spec.cameras)
             check_filming(self.env, self.config)
             self._idle_envs = [self.env]
             self._cleanup = stack.pop_all()
@@ -76,12 +80,14 @@ class Rig:
         trace, failure = Trace(index, config, self.warm_up.gives_success), None
         with closing(LiveFilm(env, folder, config)) as film:
             try:
-                self._start(env, trace, film)
-                yield from run_steps(env, self._controller(trace.seed), trace, config)
+                seen = self._start(env, trace, film)
+                controller = self._controller(env, trace.seed)
+                trace.hold = controller.hold
+                yield from run_steps(seen, controller, trace, config)
             except Exception as error:  # It becomes the episode's status, and the run goes on.
                 failure = error
             film.finish()
-            on_episode(trace.save(folder, env.spec.action_size, failure))
+            on_episode(trace.save(folder, env.spec, failure))
             film.raise_any_failure()
         self._idle_envs.append(env)
 
@@ -89,20 +95,26 @@ class Rig:
         env = make_env(self.config.env or "", self.config.env_kwargs)
         return self._cleanup.enter_context(closing(env))
 
-    def _controller(self, seed: int) -> Controller:
-        policy, env = self.config.policy, self.env.spec
+    def _controller(self, env: Env, seed: int) -> Controller:
+        config = self.config
+        delay = delay_in_steps(float(config.latency_ms), env.spec.control_hz)
+        blocking = config.latency_mode == "blocking"
         return Controller(
-            Feeder(policy, env, derived_seed(seed, Stream.INPUT_NOISE)),
-            ActionDecoder(policy, env, derived_seed(seed, Stream.SAMPLING)),
-            Schedule(self.config.action_steps or 1),
+            Feeder(config.policy, env.spec, derived_seed(seed, Stream.INPUT_NOISE)),
+            ActionDecoder(config.policy, env.spec, derived_seed(seed, Stream.SAMPLING)),
+            Schedule(config.action_steps or 1, delay, blocking, config.ensemble_decay),
+            Hold(env, config.hold if delay else None),
         )
 
-    def _start(self, env: Env, trace: Trace, film: LiveFilm) -> None:
+    def _start(self, env: Env, trace: Trace, film: LiveFilm) -> Env:
+        """Reset everything, and return the environment as the policy is to meet it."""
         seed_globals(trace.seed)
         self.policy.reset(derived_seed(trace.seed, Stream.POLICY))
         solved = getattr(env.reset(trace.seed), "success", None)
         trace.success_at_reset = None if solved is None else bool(solved)
         trace.start_hash = start_hash(env)
+        config, chance = self.config, derived_seed(trace.seed, Stream.PERTURBATION)
+        seen = perturbed(env, config.perturb, config.policy.cameras, chance)
         if isinstance(env, Replayable):
             trace.after_step.append(lambda: trace.snapshots.append(env.snapshot()))
             trace.snapshots.append(env.snapshot())
@@ -110,3 +122,4 @@ class Rig:
             trace.after_step.append(film.after_step)
         for data in unwatched_data(env):
             trace.after_step.append(partial(check_stable, data.warning.number))
+        return seen

@@ -19,7 +19,7 @@ from roboeval.engine.execution import Crew, Execution, needs_workers, video_work
 from roboeval.engine.jobs import Plan
 from roboeval.engine.progress import collected_warnings
 from roboeval.engine.provenance import provenance_of
-from roboeval.engine.request import Request, make_request
+from roboeval.engine.request import Request, make_request, results_folder
 from roboeval.engine.rig import Rig
 from roboeval.errors import ConfigError, RoboevalError, RunFailedError
 from roboeval.sim.env import Replayable
@@ -101,6 +101,7 @@ def _new_manifest(
         control_hz=rig.env.spec.control_hz,
         provenance=provenance_of(rig).model_copy(update={"beside_loop": beside}),
         timing_method="batched" if config.batch_size > 1 else "on-demand",
+        raced=request.raced,
         score=Score.of([]),
         warnings=warnings,
     )
@@ -116,12 +117,15 @@ def _open_folder(request: Request, manifest: Manifest, held: ExitStack) -> tuple
         for note in notes:
             log.warning("%s", note)
         kept = before.model_dump(include={"started_at", "wall_time_s"})
-        manifest = manifest.model_copy(update=kept | {"warnings": [*before.warnings, *notes]})
+        manifest = manifest.model_copy(
+            update=kept
+            | {"raced": before.raced or manifest.raced, "warnings": [*before.warnings, *notes]}
+        )
     else:
         cameras, label = manifest.config["camera"], manifest.checkpoint.label.removeprefix("demo:")
         name = layout.run_name(label, cameras, asked.episodes, manifest.started_at)
         folder = layout.create_folder(
-            asked.out or request.results_folder / name, exact=bool(asked.out)
+            asked.out or results_folder(request.source) / name, exact=bool(asked.out)
         )
         held.enter_context(writing(folder))
     write_record(folder / layout.MANIFEST, manifest)
@@ -170,7 +174,12 @@ def _plan(
             update={"device": rig.policy.info.device.partition(":")[0].replace("remote", "cpu")}
         )
     return Plan(
-        request.source, manifest.checkpoint.sha256, config, folder, rig.warm_up.gives_success
+        request.source,
+        manifest.checkpoint.sha256,
+        config,
+        folder,
+        rig.env.spec,
+        rig.warm_up.gives_success,
     )
 
 

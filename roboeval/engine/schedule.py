@@ -1,29 +1,55 @@
 """When the model is called, and which of its rows runs. Pure, and made new for each episode.
 
-With a horizon of 6 and k = 4, capitals are the rows that run:
+With a horizon of 6, k = 3 and a delay of 2, where a dot is a step that holds still:
 
-    step    0  1  2  3  4  5  6  7  8
-    call 0  A0 A1 A2 A3 a4 a5
-    call 4              B0 B1 B2 B3 b4
+    step       0  1  2  3  4  5  6  7  8  9
+    no delay   A0 A1 A2 B0 B1 B2 C0 C1 C2 D0     calls at 0, 3, 6, 9
+    async      .  .  A2 A3 A4 B2 B3 B4 C2 C3     calls at 0, 3, 6, 9
+    blocking   .  .  A0 A1 A2 .  .  B0 B1 B2     calls at 0, 5
 """
 
 from __future__ import annotations
 
+import math
+from collections import deque
+
 import numpy as np
 
 
+def delay_in_steps(latency_ms: float, control_hz: float) -> int:
+    """Rounded up, but not by a floating-point hair: 60 ms at 50 Hz is 3 steps."""
+    return math.ceil(latency_ms * control_hz / 1000 - 1e-9)
+
+
 class Schedule:
-    def __init__(self, action_steps: int) -> None:
-        self._period = action_steps
-        self._chunk = np.empty(0)
-        self._called_at = 0
+    def __init__(
+        self, action_steps: int, delay: int = 0, blocking: bool = False, decay: float | None = None
+    ) -> None:
+        self._pause, self._flight = (delay, 0) if blocking else (0, delay)
+        self._period, self._decay = action_steps + self._pause, decay
+        self._chunks: deque[tuple[int, np.ndarray]] = deque()
+        """Each with the moment of its row 0, oldest first."""
 
     def steps_to_call(self, step: int) -> int:
         """0 on a step that calls the model."""
         return -step % self._period
 
     def take(self, step: int, chunk: np.ndarray) -> None:
-        self._chunk, self._called_at = chunk, step
+        self._chunks.append((self._moment(step + self._pause), chunk))
 
-    def action(self, step: int) -> np.ndarray:
-        return self._chunk[step - self._called_at]  # type: ignore[no-any-return]
+    def action(self, step: int) -> np.ndarray | None:
+        """None where there is no row to run, and the robot must hold."""
+        if step % self._period < self._pause:
+            return None
+        now, chunks = self._moment(step), self._chunks
+        while chunks and now - chunks[0][0] >= len(chunks[0][1]):
+            chunks.popleft()
+        rows = [chunk[now - start] for start, chunk in chunks if now - start >= self._flight]
+        if self._decay is None or len(rows) < 2:
+            return rows[-1] if rows else None
+        exponents = -self._decay * np.arange(len(rows))
+        return np.average(rows, axis=0, weights=np.exp(exponents - exponents.max()))  # type: ignore[no-any-return]
+
+    def _moment(self, step: int) -> int:
+        """Steps less those spent blocked, in which a chunk's rows don't go by."""
+        return step - self._pause * (step // self._period + 1)

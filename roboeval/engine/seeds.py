@@ -17,6 +17,7 @@ class Stream(IntEnum):
     GLOBALS = 2
     INPUT_NOISE = 3
     SAMPLING = 4
+    PERTURBATION = 5
 
 
 def derived_seed(seed: int, stream: Stream) -> int:

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from roboeval.config.env_spec import EnvSpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.schedule import delay_in_steps
+from roboeval.engine.smoothness import smoothness
 from roboeval.errors import (
     DivergedError,
     EnvError,
@@ -19,6 +22,7 @@ from roboeval.errors import (
     users_traceback,
 )
 from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.holding import Hold
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode
 from roboeval.store.timing import PHASES
@@ -34,7 +38,8 @@ class Trace:
     def __init__(self, index: int, config: RolloutConfig, gives_success: bool) -> None:
         self._gives_success = gives_success
         self.index, self.seed = index, config.seed + index
-        self._rule = config.success_rule
+        self._config = config
+        self.hold: Hold | None = None
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
         self.snapshots: list[Snapshot] = []
@@ -63,9 +68,9 @@ class Trace:
         for follow_up in self.after_step:
             follow_up()
 
-    def save(self, folder: Path, action_dim: int, failure: BaseException | None) -> Episode:
+    def save(self, folder: Path, env: EnvSpec, failure: BaseException | None) -> Episode:
         trajectory = {
-            "action": np.array(self._actions).reshape(len(self), action_dim),
+            "action": np.array(self._actions).reshape(len(self), env.action_size),
             "reward": np.array(self._rewards, float),
             "forward": np.array(self._forward, bool),
         }
@@ -73,7 +78,11 @@ class Trace:
             states = stack_snapshots(self.snapshots)
         except ValueError:
             states, failure = {}, EnvError("A key of the snapshots changed its shape.")
-        episode = self._verdict(trajectory, failure)
+        delay = delay_in_steps(float(self._config.latency_ms), env.control_hz)
+        boundaries = np.flatnonzero(trajectory["forward"])[1:] + delay
+        motion = smoothness(trajectory["action"][:, : env.action_dim], boundaries, env.control_hz)
+        starved = {"starved_steps": self.hold.steps if self.hold else 0}
+        episode = self._verdict(trajectory, failure).model_copy(update=motion | starved)
         times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
         write_episode(folder, episode, states | trajectory, times_ms)
         return episode
@@ -83,7 +92,7 @@ class Trace:
         has_signal = self._gives_success or any(each is not None for each in self._successes)
         reached = True in self._successes
         at_end = status == "ok" and self._successes[-1:] == [True]
-        success = at_end if self._rule == "final" else status == "ok" and reached
+        success = at_end if self._config.success_rule == "final" else status == "ok" and reached
         course = trajectory["action"].tobytes() + trajectory["reward"].tobytes()
         identity = hashlib.sha256(f"{self.start_hash}".encode() + course).hexdigest()[:16]
         return Episode(

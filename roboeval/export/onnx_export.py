@@ -167,7 +167,7 @@ def _portable(
         for key in ("output", "deterministic_output")
     }
     return PolicySpec(
-        **spec.model_dump(include={"control_hz", "horizon", "action_steps"}),
+        **spec.model_dump(include={"control_hz", "horizon", "action_steps", "ensemble_decay"}),
         env=None if ":" in (spec.env or "") else spec.env,
         inputs=inputs,
         action=spec.action.model_copy(update={**renamed, "deterministic": None}),

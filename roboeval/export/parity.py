@@ -40,7 +40,9 @@ def check_parity(
     checkpoint = b.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be checked for parity.")
-    shared = a.config.model_dump(include={*_SHARED_KEYS, "success_rule", "threads"})
+    shared = a.config.model_dump(
+        include={*_SHARED_KEYS, "success_rule", "threads", "latency_ms", "ensemble_decay"}
+    )
     config = b.config.model_copy(update=shared | {"no_video": True})
     log.info("giving both models the same %d inputs", len(next(iter(rows.values()))))
     with closing(open_policy(checkpoint, config)) as policy:

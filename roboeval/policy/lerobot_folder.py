@@ -134,6 +134,7 @@ def _describe(settings: Any, preprocessor: Any) -> tuple[dict[str, Any], dict[st
         "inputs": inputs,
         "horizon": settings.n_action_steps if diffusion else settings.chunk_size,
         "action_steps": settings.n_action_steps,
+        "ensemble_decay": getattr(settings, "temporal_ensemble_coeff", None),
     }
     return spec, ports
 

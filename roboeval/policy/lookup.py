@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from roboeval.config.code import names_a_file
@@ -49,6 +52,44 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     return demo
 
 
+def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoint]:
+    """Each name may also be a glob, or a folder that holds any number."""
+    found = []
+    for name in names:
+        if name.startswith("demo:") and "*" in name:
+            many = [c for c in checkpoints_under(DEMO_FOLDER) if fnmatch.fnmatch(c.label, name)]
+        elif os.path.isdir(name):
+            many = checkpoints_under(Path(name))
+        elif glob.has_magic(name) and not os.path.exists(name):
+            paths = [Path(os.path.abspath(path)) for path in glob.glob(name, recursive=True)]
+            many = [c for path in paths for c in checkpoints_under(path)]
+            many += [
+                Checkpoint(path) for path in paths if path.is_file() and _holds_weights(path.name)
+            ]
+        else:
+            many = [find_checkpoint(name, backend)]
+        if not (chosen := one_format_each(many, backend)):
+            raise CheckpointError(f"There is no checkpoint in {name}.")
+        found += chosen
+    return list(dict.fromkeys(found))
+
+
+def one_format_each(checkpoints: Sequence[Checkpoint], backend: str | None) -> list[Checkpoint]:
+    groups: dict[object, list[Checkpoint]] = {}
+    for each in sorted(set(checkpoints), key=_by_step):
+        if backend in (None, each.backend):
+            groups.setdefault((each.training_run, each.name), []).append(each)
+    chosen = []
+    for group in groups.values():
+        one_checkpoint = sorted(each.backend for each in group) == ["onnx", "torch"]
+        chosen += [_choose(group, group[0].name, backend)] if one_checkpoint else group
+    return chosen
+
+
+def _by_step(checkpoint: Checkpoint) -> tuple[bool, int, Path]:
+    return checkpoint.step is None, checkpoint.step or 0, checkpoint.path
+
+
 def checkpoints_under(root: Path) -> list[Checkpoint]:
     """Every weights file beneath `root`, outside rollout folders, in order of step."""
     found, visited = [], set()
@@ -63,7 +104,7 @@ def checkpoints_under(root: Path) -> list[Checkpoint]:
         subfolders.sort(key=lambda name: (Path(folder, name).is_symlink(), name))
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "rollout-"))]
         found += [Checkpoint(Path(folder, name)) for name in files if _holds_weights(name)]
-    return sorted(found, key=lambda found: (found.step is None, found.step or 0, found.path))
+    return sorted(found, key=_by_step)
 
 
 def _holds_weights(name: str) -> bool:

@@ -36,7 +36,9 @@ class AlohaEnv(MujocoGymEnv):
         )
         super().__init__(env, max_steps)
         size = core.observation_width, core.observation_height
-        self.spec = self.spec.model_copy(update={"camera_sizes": {POLICY_CAMERA: size}})
+        self.spec = self.spec.model_copy(
+            update={"camera_sizes": {POLICY_CAMERA: size}, "hold": "repeat"}
+        )
 
     def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         physics = self.unwrapped._env.physics
@@ -44,6 +46,9 @@ class AlohaEnv(MujocoGymEnv):
 
     def _cameras(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([POLICY_CAMERA, *self.simulation.cameras.names]))
+
+    def rest_action(self) -> np.ndarray:
+        return self.read(["agent_pos"])["agent_pos"]
 
     def step(self, action: np.ndarray) -> StepResult:
         try:

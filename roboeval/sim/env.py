@@ -28,7 +28,8 @@ class Env(Protocol):
 
     With the optional `snapshot()` and `restore(snapshot)`, videos are drawn after the episode, from
     any camera. A snapshot is a dict of arrays that are never written to again. A key may first
-    appear in the middle of an episode, and then stays.
+    appear in the middle of an episode, and then stays. The optional `rest_action()` is the action
+    that keeps a position-controlled robot where it starts.
     """
 
     @property

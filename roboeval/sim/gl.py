@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 from typing import Any
@@ -15,8 +16,16 @@ MESA_INSTALL = "apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libo
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "software", "gdi generic")
 
 
+def make_way_for_mesa() -> None:
+    """Triton, which CUDA builds of torch import on demand, has an LLVM of its own. If Mesa's is
+    loaded first, importing Triton ends the process with a segmentation fault."""
+    if sys.platform == "linux" and importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
+
+
 def open_context(width: int, height: int) -> Any:
     """A new, current context: EGL on Linux, unless MUJOCO_GL names another back end."""
+    make_way_for_mesa()
     try:
         if sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl"):
             from mujoco.egl import GLContext

@@ -13,6 +13,7 @@ from roboeval.config.env_spec import ACTION_MASK, EnvSpec
 from roboeval.errors import EnvError, RenderError
 from roboeval.sim.env import Snapshot, StepResult
 from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
+from roboeval.sim.holding import hold_kind
 from roboeval.sim.simulation import Simulation
 
 OWN_RENDER = "render"
@@ -92,6 +93,9 @@ class MujocoGymEnv(GymEnv):
         self.unwrapped = env.unwrapped
         self.simulation = Simulation(*self._model_and_data())
         super().__init__(env, max_steps)
+        model = self.simulation.model
+        if model.nu == self.spec.action_dim and not model.nmocap and hold_kind(model) == "zero":
+            self.spec = self.spec.model_copy(update={"hold": "zero"})
         # Gymnasium-Robotics moves its goal marker only when it is about to draw.
         self._marks_goal = hasattr(self.unwrapped, "_render_callback") and hasattr(
             self.unwrapped, "goal"

@@ -13,6 +13,7 @@ import gymnasium
 
 from roboeval.config.code import import_code
 from roboeval.errors import EnvError, nearest
+from roboeval.sim import gl
 from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, is_mujoco
 
 _NAMESPACES = {
@@ -75,6 +76,7 @@ def _register(env_id: str) -> None:
             raise EnvError(f"{env_id} needs the package {namespace}. {_NAMESPACES[namespace]}")
         if sys.platform == "linux":
             os.environ.setdefault("MUJOCO_GL", "egl")  # Or dm_control looks for a display.
+        gl.make_way_for_mesa()
         importlib.import_module(namespace)
     elif env_id not in gymnasium.registry and importlib.util.find_spec("gymnasium_robotics"):
         importlib.import_module("gymnasium_robotics")

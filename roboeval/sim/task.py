@@ -15,6 +15,7 @@ import numpy as np
 from roboeval.config.env_spec import EnvSpec
 from roboeval.errors import EnvError, suggest
 from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.holding import HoldKind, hold_kind, servo_rest
 from roboeval.sim.simulation import Simulation
 
 
@@ -32,6 +33,8 @@ class MujocoTask(ABC):
     max_steps: int = 500
     keyframe: str | None = None
     """The keyframe that episodes start from, before `initialize`."""
+    hold: HoldKind | None = None
+    """How to keep still under latency. Read from the actuators, unless `apply` is overridden."""
 
     def __init__(self) -> None:
         self.model = self.load_model()
@@ -72,6 +75,10 @@ class MujocoTask(ABC):
     def action_dim(self) -> int:
         return int(self.model.nu)
 
+    def rest_action(self) -> np.ndarray | None:
+        """Where `hold` is `repeat`: the action that keeps the robot where it is at reset."""
+        return servo_rest(self.model, self.data) if self._direct_hold() == "repeat" else None
+
     @abstractmethod
     def reward(self) -> float:
         """The reward for the step just taken. It is called once a step, before `success`."""
@@ -96,6 +103,7 @@ class MujocoTask(ABC):
         return EnvSpec(
             state={key: np.shape(value) for key, value in self.observe().items()},
             action_dim=self.action_dim,
+            hold=self.hold or self._direct_hold(),
             control_hz=self.control_hz,
             max_steps=self.max_steps,
             cameras=self.simulation.cameras.names,
@@ -119,6 +127,9 @@ class MujocoTask(ABC):
         self._advance()
         self.simulation.check_stable()
         return StepResult(self.reward(), self.success(), self.terminated())
+
+    def _direct_hold(self) -> HoldKind | None:
+        return hold_kind(self.model) if type(self).apply is MujocoTask.apply else None
 
     def _advance(self) -> None:
         mujoco.mj_step(self.model, self.data, self._substeps)

@@ -40,6 +40,14 @@ class Episode(Record):
     max_reward: float | None = None
     trajectory_hash: str | None = None
     """Of the start, the actions and the rewards: equal only for identical episodes."""
+    starved_steps: int | None = None
+    """Steps that held still, for want of a chunk."""
+    jerk: float | None = None
+    """The root mean square of the actions' third derivative, in their units per second cubed."""
+    boundary_jump: float | None = None
+    """The mean distance from one action to the next, where a new chunk takes over."""
+    inner_jump: float | None = None
+    """The same at all other steps."""
     error: str | None = None
     traceback: str | None = None
 

@@ -67,6 +67,8 @@ class Manifest(Record):
     control_hz: float
     provenance: Provenance
     timing_method: str
+    raced: bool = False
+    """Whether a race decided when it stopped, which fixed-sample statistics don't allow for."""
     score: Score
     forward_step_ms: Latency | None = None
     wall_time_s: dict[str, float] = {}

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from roboeval import rollout
 from roboeval.engine.seeds import Stream, derived_seed
 from roboeval.sim.loading import make_env
-from tests.support import actions, write_yaml
+from tests.support import actions, python, write_yaml
 
 pytest.importorskip("lerobot", reason="needs the lerobot extra")
 
@@ -125,3 +125,20 @@ def test_act_exports_with_its_normalisation(act, cli):
     assert result.code == 0, result
     exported = rollout("act.onnx", **OPTIONS)
     np.testing.assert_allclose(actions(exported), lerobots_actions(act, "act"), atol=1e-4)
+
+
+def test_temporal_ensembling_equals_lerobots():
+    ensembling = {"n_action_steps": 1, "temporal_ensemble_coeff": 0.3}
+    folder = save_checkpoint(Path("act"), "act", SIZE, **ensembling, **ACT)
+    run = rollout(folder, **OPTIONS)
+    assert run.manifest.config["ensemble_decay"] == 0.3
+    np.testing.assert_allclose(actions(run), lerobots_actions(folder, "act"), atol=1e-5)
+
+
+def test_torch_can_still_load_triton_after_a_frame_was_drawn():
+    script = (
+        "import sys, roboeval; roboeval.rollout('demo:step5000', episodes=1, max_steps=1)\n"
+        "assert 'torch' not in sys.modules\n"
+        "import lerobot.policies.factory"
+    )
+    assert python("-c", script).returncode == 0

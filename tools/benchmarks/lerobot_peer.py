@@ -7,6 +7,7 @@ If SAVE_ACTIONS names a file, the actions that it takes are saved there.
 import os
 
 import numpy as np
+import triton  # noqa: F401  # Before Mesa, or importing it crashes.
 from gym_aloha.env import AlohaEnv
 from lerobot.scripts import lerobot_eval
 

@@ -45,6 +45,8 @@ SHARE_AXIS = {"tickformat": ".0%", "range": [-0.04, 1.04]}
 
 
 def charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
+    if len(runs) > len(COLOURS):  # Too many to tell apart by colour.
+        return [chart for chart in [_success(results)] if chart.layout["xaxis"].get("title")]
     found = [
         _success(results),
         _stages(results),

@@ -52,6 +52,7 @@ function choose(row, start) {
   (chosen = row).element.classList.add("chosen");
   byId("playing").textContent = row.name;
   byId("players").replaceChildren();
+  byId("players").style.display = cameras.size || row.cells.length < 5 ? "" : "none";
   videos = [];
   row.cells.forEach((cell, at) => {
     const figure = add(byId("players"), "figure");

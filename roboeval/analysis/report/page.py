@@ -9,8 +9,9 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.report.charts import charts, colour
+from roboeval.analysis.report.charts import COLOURS, charts, colour
 from roboeval.analysis.report.grid import grid_rows
+from roboeval.analysis.report.sweep_charts import sweep_charts
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import tables, verdicts
 from roboeval.errors import ConfigError
@@ -30,7 +31,7 @@ def write_report(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    figures = charts(runs, comparison.runs)
+    figures = [*sweep_charts(runs, comparison.runs), *charts(runs, comparison.runs)]
     tasks = (run.manifest.config["env"] for run in runs if run.manifest)
     content = environment.get_template("page.html").render(
         tasks=list(dict.fromkeys(Path(t).name if ".py:" in t else t for t in tasks)),
@@ -38,6 +39,7 @@ def write_report(
         verdicts=verdicts(comparison),
         tables=tables(comparison),
         charts=figures,
+        crowded=len(runs) > len(COLOURS),
         colour=colour,
         describe_rule=describe_rule,
         plotly=get_plotlyjs(),

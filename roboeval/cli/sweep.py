@@ -1,0 +1,142 @@
+"""`roboeval sweep`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from roboeval.cli import options as shared
+from roboeval.errors import ConfigError, printable
+
+if TYPE_CHECKING:
+    from roboeval.store.run import Run
+    from roboeval.sweep.grid import Cell
+
+_OWN_FLAGS = ("checkpoints", "vary", "race", "round_size", "watch", "until_idle", "out", "config")
+
+
+def command(
+    checkpoints: Annotated[
+        list[str], Argument(metavar="CKPT...", help="Names, paths, globs or training runs.")
+    ],
+    vary: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B", help="A config key and its values; repeat to cross more."),
+    ] = None,
+    episodes: Annotated[
+        int | None, Option(metavar="N", help="For each cell; in a race, at most. [default: 5]")
+    ] = None,
+    race: Annotated[bool, Option("--race", help="Drop cells once they are shown worse.")] = False,
+    round_size: Annotated[int, Option(metavar="N", min=1, help="Episodes in a race's round.")] = 5,
+    watch: Annotated[bool, Option("--watch", help="Follow one live training run.")] = False,
+    until_idle: Annotated[
+        float | None, Option(metavar="S", min=0, help="Stop watching after S quiet seconds.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", metavar="DIR", help="[default: sweep/ beside the checkpoints' runs]"),
+    ] = None,
+    camera: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A camera to film. [default: none]")
+    ] = None,
+    env: shared.Env = None,
+    config: shared.Config = None,
+    seed: shared.Seed = None,
+    max_steps: shared.MaxSteps = None,
+    stop_on_success: shared.StopOnSuccess = None,
+    backend: shared.Backend = None,
+    device: shared.Device = None,
+    trust_checkpoint: shared.Trust = None,
+    workers: shared.Workers = None,
+    threads: shared.Threads = None,
+    ray: shared.Ray = None,
+) -> None:
+    """Run checkpoints crossed with config values, on shared seeds. Run it again to resume.
+
+    \b
+    Example:
+      roboeval sweep 'demo:*' --race --episodes 100 --workers auto
+    """
+    options = shared.given(locals(), leave_out=_OWN_FLAGS)
+    from roboeval.engine.execution import Crew
+    from roboeval.engine.request import results_folder
+    from roboeval.policy.checkpoint import Checkpoint
+    from roboeval.policy.lookup import find_checkpoints
+    from roboeval.sweep import race as racing
+    from roboeval.sweep import watch as watching
+    from roboeval.sweep.grid import Grid, parse_axes
+
+    if watch and (race or len(checkpoints) > 1 or not Path(checkpoints[0]).is_dir()):
+        raise ConfigError("--watch takes one training run's folder, and can't race.")
+    if until_idle is not None and not watch:
+        raise ConfigError("--until-idle is for --watch.")
+    found = [] if watch else find_checkpoints(checkpoints, backend)
+    folder = out or (Path(checkpoints[0]) if watch else results_folder(found[0])) / "sweep"
+    grid, runs, standing = Grid(config, options, parse_axes(vary or []), folder), {}, None
+    with Crew() as crew:
+
+        def evaluate(*some: Checkpoint) -> None:
+            runs.update(
+                {cell: cell.run(crew, cell.request.config.episodes) for cell in grid.cells(some)}
+            )
+            if watch:
+                print(_table(runs, None), _write_report(runs, folder), sep="\n\n", flush=True)
+
+        if watch:
+            watching.watch(Path(checkpoints[0]), backend, evaluate, until_idle)
+        elif race:
+            cells = grid.cells(found)
+            if len(cells) < 2:
+                raise ConfigError("A race needs two checkpoints or settings at least.")
+            outcome = racing.race(cells, crew, cells[0].request.config.episodes, round_size)
+            runs, standing = outcome.runs, outcome.standing
+        else:
+            evaluate(*found)
+    if not watch:
+        print(_table(runs, standing), _write_report(runs, folder), sep="\n\n")
+    raise Exit(any(run.score.statuses.keys() != {"ok"} for run in runs.values()))
+
+
+def _table(runs: Mapping[Cell, Run], standing: list[Cell] | None) -> str:
+    from tabulate import tabulate
+
+    rows = []
+    for cell, run in runs.items():
+        score = run.score
+        row = {
+            "": printable(cell.label),
+            "episodes": score.episodes,
+            "success": "-" if score.success_rate is None else f"{score.success_rate:.1%}",
+            "95% interval": "{:.1%} to {:.1%}".format(*score.success_ci95)
+            if score.success_ci95
+            else "-",
+            "reward": f"{run.avg_reward:.6g}",
+            "not ok": score.episodes - score.statuses.get("ok", 0),
+        }
+        if standing is not None:
+            del row["95% interval"]  # It assumes a number of episodes that was fixed beforehand.
+            row["race"] = (
+                "dropped" if cell not in standing else "tied" if standing[1:] else "winner"
+            )
+        rows.append(row)
+    table = tabulate(rows, "keys", disable_numparse=True)
+    if standing is None:
+        return table
+    names, used = (
+        ", ".join(printable(c.label) for c in standing),
+        sum(len(r.episodes) for r in runs.values()),
+    )
+    ending = f"Still tied at the budget: {names}" if standing[1:] else f"{names} wins"
+    return f"{table}\n\n{ending}, after {used} episodes in all."
+
+
+def _write_report(runs: Mapping[Cell, Run], folder: Path) -> str:
+    from roboeval.analysis.comparison import compare_runs
+    from roboeval.analysis.report.page import write_report
+    from roboeval.cli.printing import short_path
+
+    comparison = compare_runs(list(runs.values()), None, [cell.label for cell in runs])
+    return f"report  {short_path(write_report(list(runs.values()), comparison, folder / 'report.html'))}"

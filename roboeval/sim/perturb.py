@@ -1,0 +1,109 @@
+"""Applying a `Perturbation` to an environment that has just been reset."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import mujoco
+import numpy as np
+
+from roboeval.config.env_spec import ACTION_MASK
+from roboeval.config.perturbation import Perturbation
+from roboeval.errors import ConfigError
+from roboeval.sim.cameras import camera_names
+from roboeval.sim.env import Env, StepResult
+from roboeval.sim.simulation import Simulation, simulation_of
+
+
+def check_perturbation(env: Env, perturb: Perturbation, cameras: Collection[str]) -> None:
+    """One that could have no effect would pass for robustness."""
+    simulation = simulation_of(env)
+    if perturb.edits_model and simulation is None:
+        raise ConfigError("This environment has no MuJoCo model for `perturb` to change.")
+    if (perturb.pixel_noise or perturb.camera_offset or perturb.light != (1, 1)) and not cameras:
+        raise ConfigError("`perturb` changes the picture, but this policy reads no camera.")
+    if perturb.action_noise and not env.spec.action_dim:
+        raise ConfigError("perturb.action_noise is for continuous actions, and there are none.")
+    if perturb.mass[0] == 0:
+        raise ConfigError("perturb.mass must be above 0.")
+    if (
+        perturb.camera_offset
+        and simulation
+        and (free := set(cameras) - set(camera_names(simulation.model)))
+    ):
+        raise ConfigError(f"The camera '{min(free)}' isn't in the model, so it can't be moved.")
+
+
+def perturbed(env: Env, perturb: Perturbation, cameras: Collection[str], seed: int) -> Env:
+    """The next reset undoes the edits. Each kind has a stream, so adding one changes no other."""
+    if not (perturb.edits_model or perturb.adds_noise):
+        return env
+    edits, *noises = np.random.default_rng(seed).spawn(4)
+    if perturb.edits_model and (simulation := simulation_of(env)):
+        _edit(simulation, perturb, cameras, edits)
+    return _Noisy(env, perturb, noises) if perturb.adds_noise else env
+
+
+def _edit(
+    simulation: Simulation,
+    perturb: Perturbation,
+    cameras: Collection[str],
+    rng: np.random.Generator,
+) -> None:
+    model = simulation.model
+    light, mass, friction = (
+        rng.uniform(*each) for each in (perturb.light, perturb.mass, perturb.friction)
+    )
+    if mass != 1:
+        model.body_mass *= mass
+        model.body_inertia *= mass
+        welds = model.eq_data.copy()
+        mujoco.mj_setConst(model, mujoco.MjData(model))  # Other data, since it overwrites qpos.
+        model.eq_data[:] = welds
+    model.geom_friction *= friction
+    model.pair_friction *= friction
+    headlight = model.vis.headlight
+    for part in ("ambient", "diffuse", "specular"):
+        getattr(model, f"light_{part}")[:] *= light
+        getattr(headlight, part)[:] *= light
+    for name in sorted(cameras) if perturb.camera_offset else ():
+        direction = rng.standard_normal(3)
+        camera = model.camera(name)
+        # A camera that tracks a body is placed by one of the last two.
+        for position in (camera.pos, camera.pos0, camera.poscom0):
+            position += perturb.camera_offset * direction / np.linalg.norm(direction)
+    mujoco.mj_forward(model, simulation.data)
+
+
+class _Noisy:
+    """What the policy reads and does. Snapshots and videos keep to the real environment."""
+
+    def __init__(
+        self, env: Env, perturb: Perturbation, rngs: Sequence[np.random.Generator]
+    ) -> None:
+        self._env, self._perturb, self.spec = env, perturb, env.spec
+        self._state_rng, self._action_rng, self._pixel_rng = rngs
+        self.reset, self.close = env.reset, env.close
+
+    def step(self, action: np.ndarray) -> StepResult:
+        if self._perturb.action_noise:
+            action = action.astype(float)
+            size = self.spec.action_dim
+            action[:size] += self._action_rng.normal(0, self._perturb.action_noise, size)
+        return self._env.step(action)
+
+    def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        state = {key: np.asarray(value) for key, value in self._env.read(keys).items()}
+        for key, value in state.items():
+            if value.dtype.kind == "f" and key != ACTION_MASK and self._perturb.state_noise:
+                state[key] = value + self._state_rng.normal(
+                    0, self._perturb.state_noise, value.shape
+                )
+        return state
+
+    def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        frame = self._env.render(camera, size)
+        if not self._perturb.pixel_noise:
+            return frame
+        noise = self._perturb.pixel_noise * self._pixel_rng.standard_normal(frame.shape, np.float32)
+        return np.clip(frame + noise, 0, 255).round().astype(np.uint8)  # type: ignore[no-any-return]

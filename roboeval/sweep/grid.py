@@ -1,0 +1,135 @@
+"""The cells of a sweep: checkpoints crossed with config values, each with a folder of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from roboeval.config.code import names_a_file
+from roboeval.config.layers import ConfigSource, merged
+from roboeval.config.yaml_file import parse_yaml
+from roboeval.engine.execution import Crew
+from roboeval.engine.request import Request, make_request
+from roboeval.engine.resume import HOW_NOT_WHAT
+from roboeval.engine.runner import run_request
+from roboeval.errors import ConfigError
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.store import layout
+from roboeval.store.files import sha256_of
+from roboeval.store.manifest import read_manifest
+from roboeval.store.run import Run
+
+log = logging.getLogger(__name__)
+
+MAX_CELLS = 10_000
+_SHARED = ("ckpt", "episodes", "seed", "out", "resume")
+
+
+def parse_axes(arguments: Sequence[str]) -> dict[str, list[Any]]:
+    """From `latency_ms=0,40` and `perturb.mass=1,2`."""
+    axes: dict[str, list[Any]] = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        key = key.strip().replace("-", "_")
+        values = parse_yaml(f"[{text}]", f"--vary {argument}")
+        if not values or key in axes or len({json.dumps(each) for each in values}) < len(values):
+            raise ConfigError(f"--vary {argument}: write KEY=A,B,C, with each key and value once.")
+        if key in (*_SHARED, *HOW_NOT_WHAT):
+            raise ConfigError(f"--vary {key}: all the cells of a sweep share that.")
+        axes[key] = values
+    return axes
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    request: Request
+    label: str
+    folder: Path
+
+    def run(self, crew: Crew, episodes: int, raced: bool = False) -> Run:
+        """Do what its folder lacks, and return the first `episodes` of what it then holds."""
+        log.info("%s: %d episodes", self.label, episodes)
+        request, config = self.request, self.request.config
+        if (self.folder / layout.MANIFEST).is_file():
+            stored = read_manifest(self.folder).config["episodes"]
+            how = config.model_dump(include=set(HOW_NOT_WHAT), exclude_unset=True)
+            options = how | {"resume": self.folder, "episodes": max(stored, episodes)}
+            request = make_request(config.ckpt, None, options, announce=False)
+        else:
+            changes = {"out": self.folder, "episodes": episodes}
+            request = Request(request.source, config.model_copy(update=changes))
+        run = run_request(dataclasses.replace(request, raced=raced), crew)
+        if len(run.episodes) == episodes:
+            return run
+        files = tuple(
+            self.folder / layout.episode_name(i) / layout.SUMMARY for i in range(episodes)
+        )
+        return dataclasses.replace(run, episodes=run.episodes[:episodes], _summaries=files)
+
+
+@dataclass(frozen=True)
+class Grid:
+    config: ConfigSource
+    options: Mapping[str, Any]
+    axes: Mapping[str, Sequence[Any]]
+    out: Path
+
+    def cells(self, checkpoints: Sequence[Checkpoint]) -> list[Cell]:
+        if len(checkpoints) * math.prod(map(len, self.axes.values())) > MAX_CELLS:
+            raise ConfigError(f"A sweep can have {MAX_CELLS:,} cells at most.")
+        labels = [each.label for each in checkpoints]
+        return [
+            self._cell(
+                each, labels.count(each.label) > 1, dict(zip(self.axes, values, strict=True))
+            )
+            for each in checkpoints
+            for values in itertools.product(*self.axes.values())
+        ]
+
+    def _cell(self, checkpoint: Checkpoint, ambiguous: bool, setting: dict[str, Any]) -> Cell:
+        options = merged(self.options, *(_nested(key, value) for key, value in setting.items()))
+        request = make_request(checkpoint.reference, self.config, options, announce=False)
+        if not request.config.camera:  # Hundreds of videos are seldom wanted, and can be added.
+            request = Request(request.source, request.config.model_copy(update={"no_video": True}))
+        name = (
+            f"{checkpoint.training_run.name}/{checkpoint.path.name}"
+            if ambiguous
+            else checkpoint.label
+        )
+        values = [f"{key}={value}" for key, value in setting.items()]
+        readable = layout.safe_name("-".join([checkpoint.name, *values]))[:120]
+        folder = self.out / f"rollout-{readable}-{_identity(request)}"
+        return Cell(request, f"{name} ({', '.join(values)})" if values else name, folder)
+
+
+def _nested(dotted: str, value: Any) -> dict[str, Any]:
+    key, _, rest = dotted.partition(".")
+    return {key: _nested(rest, value) if rest else value}
+
+
+def _identity(request: Request) -> str:
+    """Other weights, options or code give another folder, so a stale cell is never reused."""
+    config, record = request.config, request.record()
+    code = [each for each in (config.env, config.policy.factory) if each and names_a_file(each)]
+    parts = [
+        record.sha256,
+        record.label,
+        sorted(record.companions.values()),
+        [
+            sha256_of(Path(each.rpartition(":")[0]))
+            for each in code
+            if Path(each.rpartition(":")[0]).is_file()
+        ],
+        config.model_dump(
+            mode="json", exclude_defaults=True, exclude={"ckpt", "episodes", "out", *HOW_NOT_WHAT}
+        ),
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
