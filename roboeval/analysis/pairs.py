@@ -24,7 +24,17 @@ class Match:
     a: Sequence[Episode]
     b: Sequence[Episode]
     paired: bool
-    notes: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str]
+    with_repeats: tuple[Sequence[Episode], Sequence[Episode]]
+    """Identical episodes are no further evidence, but they do weigh in the rates."""
+
+    @property
+    def has_repeats(self) -> bool:
+        return (len(self.a), len(self.b)) != tuple(map(len, self.with_repeats))
+
+    def difference(self, metric: Metric) -> float:
+        a, b = (np.mean([getattr(e, metric) or 0 for e in side]) for side in self.with_repeats)
+        return float(b - a)
 
     def only_wins(self) -> tuple[int, int]:
         """On how many pairs only a succeeds, and only b."""
@@ -53,7 +63,9 @@ def match(a: Run, b: Run) -> Match:
         notes.append(f"the start states differ on {len(moved)} shared seeds ({listed(moved)})")
     longest = max(len(a.episodes), len(b.episodes))
     if not partners or (2 * len(partners) < longest and not _raced(a, b)):
-        return Match(distinct(a.episodes), distinct(b.episodes), False, notes)
+        return Match(
+            distinct(a.episodes), distinct(b.episodes), False, notes, (a.episodes, b.episodes)
+        )
     if len(partners) < longest:
         notes.append(
             f"the test uses only the {len(partners)} episodes with the same seed and start"
@@ -63,7 +75,13 @@ def match(a: Run, b: Run) -> Match:
     unique: dict[object, tuple[Episode, Episode]] = {}
     for position, (x, y) in enumerate(partners):
         unique.setdefault((x.trajectory_hash or position, y.trajectory_hash), (x, y))
-    return Match([x for x, _ in unique.values()], [y for _, y in unique.values()], True, notes)
+    return Match(
+        [x for x, _ in unique.values()],
+        [y for _, y in unique.values()],
+        True,
+        notes,
+        ([x for x, _ in partners], [y for _, y in partners]),
+    )
 
 
 def listed(seeds: Sequence[int | None], most: int = 12) -> str:
@@ -82,6 +100,10 @@ def judge(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Pair], list[
     for at, (run, label) in enumerate(zip(later, labels[1:], strict=True)):
         found, matched, (metric, reward_metric) = evidence[at], matches[at], metrics[at]
         withheld = _withheld((first, run), metric, found)
+        if matched.has_repeats:
+            if found.difference * matched.difference(metric) < 0:
+                withheld = "episodes repeat, and the distinct ones point the other way"
+            found = dataclasses.replace(found, difference=matched.difference(metric), interval=None)
         decided = adjusted[at] < ALPHA and not withheld
         needed = (
             None if decided or withheld or raced[at] else found.episodes_needed(ALPHA / len(later))
@@ -130,10 +152,11 @@ def _success_ends_episodes(run: Run) -> bool:
 
 def _evidence(matched: Match, metric: Metric, raced: bool) -> Evidence:
     if raced:  # Only a test that holds at any stopping time may be used.
-        a, b = (np.mean([getattr(e, metric) or 0 for e in side]) for side in (matched.a, matched.b))
+        difference = matched.difference(metric)
         if metric == "success" and matched.paired:
-            return Evidence("anytime-valid", b - a, None, anytime_p_value(*matched.only_wins()), 0)
-        return statistics.untested(b - a)
+            p_value = anytime_p_value(*matched.only_wins())
+            return Evidence("anytime-valid", difference, None, p_value, 0)
+        return statistics.untested(difference)
     if metric == "success":
         a, b = (np.array([bool(e.success) for e in side]) for side in (matched.a, matched.b))
         return (statistics.paired_success if matched.paired else statistics.unpaired_success)(a, b)

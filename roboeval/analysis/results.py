@@ -76,6 +76,7 @@ class Comparison(Record):
 
     @property
     def regressed(self) -> bool:
-        """Whether a later run is worse than the first, or errors leave that unknown."""
-        unsettled = any(run.unsettled for run in self.runs)
-        return unsettled or any(pair.verdict == "a_better" for pair in self.pairs)
+        """Whether a later run is worse or faultier than the first, or errors leave that unknown."""
+        first, *later = (run.statuses.get("ok", 0) / run.episodes for run in self.runs)
+        faults = any(share < first for share in later) or any(run.unsettled for run in self.runs)
+        return faults or any(pair.verdict == "a_better" for pair in self.pairs)

@@ -34,7 +34,7 @@ def command(
     """
     from roboeval.engine.request import make_request
     from roboeval.export.exporting import export
-    from roboeval.export.open_loop import Tolerance
+    from roboeval.export.verdict import Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}

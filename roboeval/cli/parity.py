@@ -36,9 +36,9 @@ def command(
       roboeval parity demo:step83124.safetensors demo:step83124.onnx
     """
     from roboeval.engine.request import make_request
-    from roboeval.export.open_loop import Tolerance
     from roboeval.export.parity import check_parity
     from roboeval.export.subject import open_subject
+    from roboeval.export.verdict import Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}

@@ -125,10 +125,8 @@ def _table(runs: Mapping[Cell, Run], standing: list[Cell] | None) -> str:
     table = tabulate(rows, "keys", disable_numparse=True)
     if standing is None:
         return table
-    names, used = (
-        ", ".join(printable(c.label) for c in standing),
-        sum(len(r.episodes) for r in runs.values()),
-    )
+    names = ", ".join(printable(cell.label) for cell in standing)
+    used = sum(len(run.episodes) for run in runs.values())
     ending = f"Still tied at the budget: {names}" if standing[1:] else f"{names} wins"
     return f"{table}\n\n{ending}, after {used} episodes in all."
 
@@ -139,4 +137,5 @@ def _write_report(runs: Mapping[Cell, Run], folder: Path) -> str:
     from roboeval.cli.printing import short_path
 
     comparison = compare_runs(list(runs.values()), None, [cell.label for cell in runs])
-    return f"report  {short_path(write_report(list(runs.values()), comparison, folder / 'report.html'))}"
+    page = write_report(list(runs.values()), comparison, folder / "report.html")
+    return f"report  {short_path(page)}"

@@ -19,7 +19,9 @@ def _not_negative(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
-Factor = Annotated[Range, BeforeValidator(_as_range), AfterValidator(_not_negative)]
+Factor = Annotated[
+    Range, AfterValidator(_not_negative), BeforeValidator(_as_range, float | tuple[float, float])
+]
 """One number, or [low, high] to draw from for each episode."""
 UNCHANGED = (1.0, 1.0)
 

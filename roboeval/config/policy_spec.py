@@ -36,7 +36,7 @@ Numbers = Annotated[
     tuple[float, ...],
     BeforeValidator(_flat),
     Field(min_length=1),
-    WrapValidator(_name_or_numbers),
+    WrapValidator(_name_or_numbers, str | float | list[Any]),
     PlainSerializer(lambda value: value),
 ]
 """One number for all dimensions, or one for each. In a file, also a key of `statistics`."""

@@ -107,6 +107,8 @@ class RolloutConfig(Frozen):
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
+        if self.ray and self.latency_ms == "measured":
+            raise ValueError("latency is measured on this machine, not Ray's. Give it as a number.")
         if self.episode_timeout and self.batch_size > 1:
             raise ValueError("episodes in a batch share their time, so they can't have a timeout.")
         if self.deterministic and self.stochastic:

@@ -30,10 +30,9 @@ def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
                 advance(episode, None)
             if not waiting:
                 return
-            for episode, reply in zip(
-                list(waiting), _serve(policy, list(waiting.values())), strict=True
-            ):
-                advance(episode, reply)
+            replies = _serve(policy, [*waiting.values()])
+            for row, episode in enumerate([*waiting]):
+                advance(episode, replies[row])
     finally:
         with ExitStack() as closing:
             for episode in waiting:
@@ -61,4 +60,4 @@ def call_model(policy: Backend, requests: Sequence[Arrays]) -> list[Reply]:
     copied = time.perf_counter()
     outputs = policy.predict(on_device)
     copy_s, model_s = (copied - started) / count, (time.perf_counter() - copied) / count
-    return [Reply(outputs, row, copy_s, model_s) for row in range(count)]
+    return [(outputs, row, copy_s, model_s) for row in range(count)]

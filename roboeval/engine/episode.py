@@ -19,16 +19,8 @@ from roboeval.policy.protocol import Arrays
 from roboeval.sim.env import Env
 from roboeval.sim.holding import Hold
 
-
-class Reply(NamedTuple):
-    """A driver's answer to one episode's inputs."""
-
-    outputs: Arrays
-    row: int
-    """This episode's place in the batch."""
-    copy_s: float
-    model_s: float
-
+Reply = tuple[Arrays, int, float, float]
+"""The model's outputs, this episode's row of them, and its seconds of copying and of the model."""
 
 Calls = Generator[Arrays, Reply, None]
 """An episode under way: it yields a model's inputs, and is sent the reply."""

@@ -1,4 +1,4 @@
-"""Everything that is checked, warmed up and settled before the first episode."""
+"""A trial of the policy and the environment before the first episode, which also warms them up."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.driver import call_model
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, first_line, suggest
+from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
 from roboeval.policy.actions import ActionDecoder, is_scores
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs
+from roboeval.policy.probes import check_batching, find_state, predict
 from roboeval.policy.protocol import Arrays, Backend
 from roboeval.sim.env import Env, StepResult
 from roboeval.sim.simulation import start_hash
@@ -63,7 +64,7 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     call_ms = None
     if config.latency_ms == "measured":
         replies = (call_model(policy, [inputs])[0] for _ in range(_CALLS_TO_MEASURE))
-        call_ms = 1000 * statistics.median(reply.copy_s + reply.model_s for reply in replies)
+        call_ms = 1000 * statistics.median(copy_s + model_s for _, _, copy_s, model_s in replies)
     return WarmUp(time.perf_counter() - started, gives_success, call_ms)
 
 
@@ -77,12 +78,12 @@ def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays,
     with users_code(f"Calling the model with {shapes}"):
         policy.wanted = None
         policy.reset(0)
-        outputs = _predict(policy, inputs)
+        outputs = predict(policy, inputs)
         policy.spec = fit_outputs(policy.spec, outputs, env.spec)
         policy.wanted = policy.spec.outputs
-        _find_state(policy, inputs)
+        find_state(policy, inputs)
     if batch_size > 1:
-        _check_batching(policy, inputs, batch_size)
+        check_batching(policy, inputs, batch_size)
     mask = env.read([key for key in [policy.spec.action.mask] if key])
     action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
     _check_can_sample(policy.spec, outputs, env.spec)
@@ -127,64 +128,3 @@ def _check_reset(env: Env, seed: int) -> bool | None:
                 f"but it reads as {list(np.shape(value))}."
             )
     return success
-
-
-def _find_state(policy: Backend, inputs: Arrays) -> None:
-    policy.reset(0)
-    # Other inputs come in between, or a model that only remembers its inputs would seem the same.
-    first, _, second = (_predict(policy, each) for each in (inputs, _nudged(inputs), inputs))
-    stateful = policy.holds_state() or not _agree(first, second)
-    if stateful and policy.spec.stateful is False:
-        raise ConfigError(
-            "policy.stateful is false, but the model keeps state or draws random numbers."
-        )
-    policy.spec = policy.spec.model_copy(update={"stateful": policy.spec.stateful or stateful})
-    policy.reset(0)
-    if not _agree(first, _predict(policy, inputs)):
-        log.warning(
-            "After a reset the policy answered the same inputs differently, so episodes depend on "
-            "each other or on chance. Its reset(seed) must clear all state and seed all randomness."
-        )
-
-
-def _check_batching(policy: Backend, inputs: Arrays, size: int) -> None:
-    fixed = any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values())
-    problem = "keeps state or randomness of its own" if policy.spec.stateful else None
-    problem = problem or ("has a fixed batch size" if fixed else None)
-    if problem is None:
-        rows = [inputs, *[_nudged(inputs)] * (size - 1)]
-        alone = [_predict(policy, each) for each in rows[:2]]
-        try:
-            together = _predict(
-                policy, {k: np.concatenate([row[k] for row in rows]) for k in inputs}
-            )
-            split = [
-                {k: value[at : at + 1] for k, value in together.items()} for at in (0, size - 1)
-            ]
-            # Looser than elsewhere, as a GPU chooses other kernels for another batch.
-            alike = (
-                a[k].shape == b[k].shape and np.allclose(a[k], b[k], 2e-2, 2e-2, equal_nan=True)
-                for a, b in zip(alone, split, strict=True)
-                for k in a
-            )
-            problem = None if all(alike) else "answers differently in a batch"
-        except Exception as error:
-            problem = f"fails on a batch of {size} ({first_line(error)})"
-    if problem:
-        raise ConfigError(f"This policy {problem}, so it can't use --batch-size. Use --workers.")
-
-
-def _nudged(inputs: Arrays) -> Arrays:
-    return {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
-
-
-def _predict(policy: Backend, inputs: Arrays) -> Arrays:
-    seed_globals(0)
-    copies = {name: value.copy() for name, value in inputs.items()}
-    outputs = policy.predict(policy.to_device(copies))
-    return {name: np.array(value) for name, value in outputs.items()}
-
-
-def _agree(first: Arrays, second: Arrays) -> bool:
-    """Within the rounding by which GPU kernels and a JIT's passes differ."""
-    return all(np.allclose(first[k], second[k], 1e-4, 1e-5, equal_nan=True) for k in second)

@@ -170,9 +170,8 @@ def _plan(
     request: Request, rig: Rig, config: RolloutConfig, folder: Path, manifest: Manifest
 ) -> Plan:
     if config.device == "auto" and not config.ray:  # Workers must choose as this process did.
-        config = config.model_copy(
-            update={"device": rig.policy.info.device.partition(":")[0].replace("remote", "cpu")}
-        )
+        on_gpu = rig.policy.info.device.startswith("cuda")
+        config = config.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
     return Plan(
         request.source,
         manifest.checkpoint.sha256,

@@ -27,7 +27,8 @@ class Schedule:
     ) -> None:
         self._pause, self._flight = (delay, 0) if blocking else (0, delay)
         self._period, self._decay = action_steps + self._pause, decay
-        self._chunks: deque[tuple[int, np.ndarray]] = deque()
+        self._newest_only = not delay and decay is None
+        self._chunks: deque[tuple[int, np.ndarray]] = deque(maxlen=1 if self._newest_only else None)
         """Each with the moment of its row 0, oldest first."""
 
     def steps_to_call(self, step: int) -> int:
@@ -35,10 +36,13 @@ class Schedule:
         return -step % self._period
 
     def take(self, step: int, chunk: np.ndarray) -> None:
-        self._chunks.append((self._moment(step + self._pause), chunk))
+        self._chunks.append((self._moment(step + self._pause) if self._pause else step, chunk))
 
     def action(self, step: int) -> np.ndarray | None:
         """None where there is no row to run, and the robot must hold."""
+        if self._newest_only:  # The usual case, on the path of every step.
+            start, chunk = self._chunks[-1]
+            return chunk[step - start]  # type: ignore[no-any-return]
         if step % self._period < self._pause:
             return None
         now, chunks = self._moment(step), self._chunks

@@ -12,9 +12,9 @@ from roboeval.engine.request import Request
 from roboeval.errors import ConfigError
 from roboeval.export.findings import Parity
 from roboeval.export.onnx_export import write_onnx
-from roboeval.export.open_loop import Tolerance
 from roboeval.export.parity import check_parity
 from roboeval.export.subject import open_subject
+from roboeval.export.verdict import Tolerance
 from roboeval.policy.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def export(
         write_onnx(subject, rows, draft, optimize)
         if tolerance:
             # The file must stand on its own spec.
-            alone = {"policy": PolicySpec(), "backend": None, "ckpt": str(draft), "device": "auto"}
+            alone = {"policy": PolicySpec(), "backend": None, "ckpt": str(draft), "device": "cpu"}
             config = request.config.model_copy(update=alone)
             parity = check_parity(
                 subject, rows, Request(Checkpoint(draft), config), tolerance, episodes

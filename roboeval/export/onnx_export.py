@@ -65,7 +65,10 @@ def write_onnx(subject: Subject, rows: Mapping[str, np.ndarray], out: Path, opti
     model = _convert(policy, tensors, list(names.values()), optimize)
     fitted = policy.spec.model_copy(
         update={
-            "env": subject.config.env,
+            "env": subject.config.env or policy.spec.env,
+            "ensemble_decay": subject.config.ensemble_decay
+            if subject.rig
+            else policy.spec.ensemble_decay,
             "action_steps": subject.config.action_steps or policy.spec.action_steps,
         }
     )
@@ -170,5 +173,10 @@ def _portable(
         **spec.model_dump(include={"control_hz", "horizon", "action_steps", "ensemble_decay"}),
         env=None if ":" in (spec.env or "") else spec.env,
         inputs=inputs,
-        action=spec.action.model_copy(update={**renamed, "deterministic": None}),
+        action=spec.action.model_copy(
+            update={
+                **renamed,
+                "deterministic": False if spec.action.deterministic is False else None,
+            }
+        ),
     )

@@ -1,36 +1,25 @@
-"""Giving two models the same inputs, and measuring how far their outputs are apart."""
+"""Giving two models the same inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboeval.config.policy_spec import PolicySpec
 from roboeval.errors import first_line
-from roboeval.export.findings import OutputError
 from roboeval.export.subject import NOISE_PREFIX, Subject, is_mask
+from roboeval.export.verdict import (
+    BATCH_SIZES,
+    SIDES,
+    Results,
+    Tolerance,
+    Verdict,
+    judge,
+    measure,
+    non_finite,
+    without_padding,
+)
 from roboeval.policy.protocol import Arrays, Backend, Port
-
-BATCH_SIZES = (1, 4)
-_SIDES = ("first", "second")
-
-
-class Tolerance(NamedTuple):
-    absolute: float = 1e-4
-    relative: float = 1e-4
-
-    def exceeded(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
-
-
-@dataclass
-class Verdict:
-    errors: list[OutputError] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
@@ -110,7 +99,7 @@ def compare_outputs(a: Subject, b: Backend, rows: Arrays, tolerance: Tolerance) 
         for policy, mapping in ((a.policy, {name: name for name in names}), (b, names)):
             models.append(_Model(policy, mapping, rows))
     except Exception as error:  # A model that can't run is a finding.
-        verdict.failures.append(f"The {_SIDES[len(models)]} model fails: {first_line(error)}")
+        verdict.failures.append(f"The {SIDES[len(models)]} model fails: {first_line(error)}")
         return verdict
     if models[0].noise != models[1].noise:
         for model in models:
@@ -136,9 +125,6 @@ def _check_inputs(rows: Arrays, b: Backend, verdict: Verdict) -> dict[str, str] 
     return None if verdict.failures else names
 
 
-Results = dict[int, list[dict[str, np.ndarray]]]
-
-
 def _run_all(models: list[_Model], rows: Arrays, verdict: Verdict) -> Results:
     fixed = next((model.fixed_batch for model in models if model.fixed_batch), None)
     alone = any(model.policy.spec.stateful and not model.noise for model in models)
@@ -153,7 +139,7 @@ def _run_all(models: list[_Model], rows: Arrays, verdict: Verdict) -> Results:
                 outputs.append(model.run(rows, size))
         except Exception as error:  # A model that can't run is a finding.
             said = (
-                f"The {_SIDES[len(outputs)]} model fails on a batch of {size}: {first_line(error)}"
+                f"The {SIDES[len(outputs)]} model fails on a batch of {size}: {first_line(error)}"
             )
             (verdict.notes if alone and size > 1 else verdict.failures).append(said)
         else:
@@ -176,47 +162,27 @@ def _measure_all(
         verdict.notes.append("Both models were given the same sampling noise.")
     unshared = models[0].noise != models[1].noise
     masks = {n: v for n, v in rows.items() if is_mask(n, a.policy.spec.inputs.get(n))}
-    results = _without_padding(results, a.policy.spec, rows, verdict)
-    compared = False
+    results = without_padding(results, a.policy.spec, rows, verdict)
+    compared, action = False, a.policy.spec.action
     for pair in pairs:
         name = pair[0] if pair[0] == pair[1] else " / ".join(pair)
         values = [outputs[each] for outputs, each in zip(smallest, pair, strict=True)]
-        if fault := _non_finite(name, values, masks):
+        if fault := non_finite(name, values, masks):
             verdict.failures.append(fault)
-        steady = any(each.startswith("deterministic_") for each in pair)
+        steady = pair[0] in action.deterministic_output or pair[0].startswith("deterministic_")
         if pair[0] in random[0] or pair[1] in random[1] or (unshared and not steady):
             verdict.notes.append(
                 f"'{name}' is sampled with noise that can't be shared, so it is left out."
             )
             continue
-        # Beside sampled outputs, a constant such as a version number proves nothing.
-        compared |= not any(random) or bool(np.ptp(values[0].astype(float), axis=0).any())
+        # Beside sampled actions, a value estimate or a version number proves nothing about them.
+        compared |= steady or pair[0] in action.output or not (any(random) or unshared)
         for size, outputs in results.items():
             first, second = (each[key] for each, key in zip(outputs, pair, strict=True))
-            verdict.errors.append(_measure(name, size, first, second, tolerance))
-        _judge(name, pair, results, tolerance, verdict)
+            verdict.errors.append(measure(name, size, first, second, tolerance))
+        judge(name, pair, results, tolerance, verdict)
     if not compared and not verdict.failures:
         verdict.failures.append("There is no deterministic output to compare.")
-
-
-def _without_padding(results: Results, spec: PolicySpec, rows: Arrays, verdict: Verdict) -> Results:
-    """A sequence model answers at every position, and at a padded one the answer is undefined."""
-    masks = [rows[name] != each.offset for name, each in spec.inputs.items() if each.padding_mask]
-    if not masks or spec.action.first_row != -1 or masks[0].ndim != 2:
-        return results
-    verdict.notes.append("Outputs at padded positions must be finite, but needn't agree.")
-    real = masks[0]
-
-    def blanked(values: np.ndarray) -> np.ndarray:
-        if values.ndim != 3 or values.shape[1] % real.shape[1] or len(values) != len(real):
-            return values
-        keep = np.repeat(real, values.shape[1] // real.shape[1], axis=1)[..., None]
-        return np.where(keep | ~np.isfinite(values), values, 0)
-
-    return {
-        size: [{name: blanked(values) for name, values in side.items()} for side in sides]
-        for size, sides in results.items()
-    }
 
 
 def _pair_outputs(
@@ -235,60 +201,3 @@ def _pair_outputs(
     else:
         verdict.failures.append(f"The outputs differ: {', '.join(a)} against {', '.join(b)}.")
     return [(name, pairs[name]) for name in a if name in pairs]
-
-
-def _non_finite(name: str, values: list[np.ndarray], masks: Arrays) -> str | None:
-    bad = [np.flatnonzero(~np.isfinite(each).reshape(len(each), -1).all(axis=1)) for each in values]
-    sides = [side for side, rows in zip(_SIDES, bad, strict=True) if len(rows)]
-    if not sides:
-        return None
-    rows = sorted({*bad[0].tolist(), *bad[1].tolist()})
-    where = "both models" if len(sides) == 2 else f"the {sides[0]} model only"
-    said = f"'{name}' isn't finite in {where}, in rows {_listed(rows)}."
-    for mask_name, mask in masks.items():
-        empty = [row for row in rows if row < len(mask) and not mask[row].any()]
-        said += (
-            f" '{mask_name}' is empty in {f'rows {_listed(empty)}' if empty else 'none of them'}."
-        )
-    return said
-
-
-def _listed(rows: list[int]) -> str:
-    return ", ".join(map(str, rows))
-
-
-def _measure(
-    name: str, size: int, a: np.ndarray, b: np.ndarray, tolerance: Tolerance
-) -> OutputError:
-    found: dict[str, Any] = dict.fromkeys(("max_abs_error", "max_rel_error", "where"))
-    comparable = a.shape == b.shape and np.isfinite(a).all() and np.isfinite(b).all()
-    if comparable and a.size:
-        gaps = np.abs(a.astype(float) - b)
-        found = {
-            "max_abs_error": gaps.max(),
-            # Against values near zero, any rounding would look enormous.
-            "max_rel_error": (gaps / np.maximum(np.abs(a.astype(float)), 1e-3)).max(),
-            "where": [int(index) for index in np.unravel_index(gaps.argmax(), gaps.shape)],
-        }
-    passed = bool(comparable and not tolerance.exceeded(a, b).any())
-    return OutputError(output=name, batch_size=size, shape=a.shape, passed=passed, **found)
-
-
-def _judge(
-    name: str, pair: tuple[str, str], results: Results, tolerance: Tolerance, verdict: Verdict
-) -> None:
-    errors = [each for each in verdict.errors if each.output == name and not each.passed]
-    for size, (a, b) in results.items():
-        if a[pair[0]].shape != b[pair[1]].shape:
-            shapes = f"{list(a[pair[0]].shape)} against {list(b[pair[1]].shape)}"
-            verdict.failures.append(f"'{name}' has the shape {shapes}, in batches of {size}.")
-    if gaps := [each.max_abs_error for each in errors if each.max_abs_error is not None]:
-        verdict.failures.append(f"'{name}' differs by up to {max(gaps):.3g}.")
-    for position, side in enumerate(_SIDES if len(results) > 1 else ()):
-        alone, together = (results[size][position][pair[position]] for size in BATCH_SIZES)
-        same_shape = alone.shape == together.shape and np.isfinite(alone).all()
-        if same_shape and tolerance.exceeded(alone, together).any():
-            verdict.failures.append(
-                f"In the {side} model, a row of '{name}' depends on the rest of its batch. "
-                "Is batch norm in training mode?"
-            )

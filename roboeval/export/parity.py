@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -11,14 +12,16 @@ import numpy as np
 
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.results import Comparison
+from roboeval.config.policy_spec import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.execution import Crew
 from roboeval.engine.request import Request
 from roboeval.engine.runner import run_request
 from roboeval.errors import ConfigError
 from roboeval.export.findings import ClosedLoop, Parity, Side
-from roboeval.export.open_loop import Tolerance, Verdict, compare_outputs, input_names
+from roboeval.export.open_loop import compare_outputs, input_names
 from roboeval.export.subject import Subject
+from roboeval.export.verdict import SIDES, Tolerance, Verdict
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inspection import count_parameters
 from roboeval.policy.loading import open_policy
@@ -105,16 +108,26 @@ def _with_spec(config: RolloutConfig, a: Subject, b: Backend, verdict: Verdict) 
             "action": spec.action.model_copy(update={"output": (), "deterministic_output": ()}),
         }
         return config.model_copy(update={"policy": b.spec.model_copy(update=borrowed)})
-    ours, theirs = (
-        [
-            *(each.inputs[n].normalize for n in spec.inputs if n in b.spec.inputs),
-            each.action.normalize,
-        ]
-        for each in (spec, b.spec)
-    )
-    if ours != theirs:
-        verdict.failures.append("The two specs normalise differently.")
+    if different := _spec_differences(spec, b.spec, names or {}):
+        verdict.failures.append(f"The two specs differ in {', '.join(different)}.")
     return config
+
+
+def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) -> list[str]:
+    """The open loop feeds both from the first's spec, so it can't see these."""
+    keys = ("first_row", "normalize", "clip")
+    found = [f"action.{key}" for key in keys if getattr(a.action, key) != getattr(b.action, key)]
+    for name, other in names.items():
+        if theirs := b.inputs.get(other):
+            # Some are filled in only when a spec meets its environment.
+            unsettled = {"dtype", "shape", "previous_output", *(() if theirs.sources else SOURCES)}
+            ours = a.inputs[name].model_dump(exclude=unsettled)
+            found += [
+                f"{name}.{key}"
+                for key, v in theirs.model_dump(exclude=unsettled).items()
+                if v != ours[key]
+            ]
+    return found
 
 
 def _closed_loop(
@@ -122,7 +135,7 @@ def _closed_loop(
 ) -> ClosedLoop:
     with tempfile.TemporaryDirectory() as scratch, Crew() as crew:
         runs = []
-        for side, request in zip(("first", "second"), requests, strict=True):
+        for side, request in zip(SIDES, requests, strict=True):
             log.info("running %d episodes with the %s model", episodes, side)
             changes = {"episodes": episodes, "out": Path(scratch, side), "workers": 1}
             runs.append(
@@ -130,8 +143,14 @@ def _closed_loop(
                     Request(request.source, request.config.model_copy(update=changes)), crew
                 )
             )
-        comparison = compare_runs(runs, None, labels=["first", "second"])
+        comparison = compare_runs(runs, None, labels=SIDES)
         partings = {e.seed or 0: _parting(runs, e.index, tolerance) for e in runs[0].episodes}
+    for side, run in zip(SIDES, runs, strict=True):
+        faulty = [e for e in run.episodes if e.status in ("invalid_action", "error", "timeout")]
+        if faulty:
+            verdict.failures.append(
+                f"With the {side} model, on seed {faulty[0].seed}: {faulty[0].error}"
+            )
     if any(step is not None for step in partings.values()):
         verdict.failures += _closed_loop_failures(comparison)
     return ClosedLoop(comparison=comparison, first_parting_step=partings)
@@ -146,9 +165,7 @@ def _parting(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:
 
 def _closed_loop_failures(comparison: Comparison) -> list[str]:
     """Chaotic tasks drift apart from rounding alone, so only the statistics can fail them."""
-    (first, second), pair = comparison.runs, comparison.pairs[0]
-    if first.unsettled or second.unsettled:
-        return ["Some episodes ended in an error."]
+    first, pair = comparison.runs[0], comparison.pairs[0]
     tiny = pair.metric != "success" and abs(pair.difference) < _NEGLIGIBLE_REWARD * abs(
         first.avg_reward or 0
     )

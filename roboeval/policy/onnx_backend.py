@@ -57,7 +57,8 @@ class OnnxBackend(Backend):
         return {"tf32": options.get("use_tf32", "1") == "1"} if options else {}
 
     def predict(self, inputs: Arrays) -> Arrays:
-        self._first_inputs = self._first_inputs or inputs
+        if not self._first_inputs:
+            self._first_inputs = inputs
         names = self.wanted or list(self.info.outputs)
         return dict(zip(names, self._session.run(names, inputs), strict=True))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,11 @@ class PythonBackend(Backend):
         self.spec = overridden(own, config)
         self.info = ModelInfo("python", "cpu")
         self._torch: Any = sys.modules.get("torch")  # The policy may draw from its generator.
-        self._torch_state = self._torch and self._torch.get_rng_state()
+        self._undo = ExitStack()
+        if self._torch:
+            from roboeval.policy.torch_state import keeping_generators
+
+            self._undo.enter_context(keeping_generators())
 
     def predict(self, inputs: Arrays) -> Arrays:
         result = self._predict(inputs)
@@ -39,8 +44,7 @@ class PythonBackend(Backend):
         self._reset(seed)
 
     def close(self) -> None:
-        if self._torch:
-            self._torch.set_rng_state(self._torch_state)
+        self._undo.close()
 
     def holds_state(self) -> bool:
         # Arbitrary code can't be looked into, so it has to say that it holds none.

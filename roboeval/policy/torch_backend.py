@@ -20,7 +20,7 @@ from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo, Port
 from roboeval.policy.specs import overridden, resolve_spec
 from roboeval.policy.torch_files import ExportedModule, read_torch_file
-from roboeval.policy.torch_state import ModuleState
+from roboeval.policy.torch_state import ModuleState, keeping_generators
 from roboeval.policy.torch_weights import count_values, load_weights
 
 
@@ -39,7 +39,7 @@ class TorchBackend(Backend):
         details |= _cuda_details(device) if device.type == "cuda" else {}
         self.info = ModelInfo("torch", str(device), _input_ports(module, spec), details=details)
         self._undo = ExitStack()
-        self._undo.enter_context(_keeping_generators())
+        self._undo.enter_context(keeping_generators())
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads or 1)
         # TorchScript keeps its attributes in C++, where only a copy can preserve them.
@@ -179,13 +179,8 @@ def _centre(distribution: Any) -> torch.Tensor:
     return centre
 
 
-def _keeping_generators() -> Any:
-    started = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    return torch.random.fork_rng(devices=list(started), device_type="cuda")
-
-
 def _build(factory: str, kwargs: Mapping[str, Any]) -> torch.nn.Module:
-    with users_code(f"Building the model {factory}"), _keeping_generators():
+    with users_code(f"Building the model {factory}"), keeping_generators():
         torch.manual_seed(0)  # What the constructor draws and doesn't save must not vary.
         module = load_object(factory)(**kwargs)
     if not isinstance(module, torch.nn.Module):

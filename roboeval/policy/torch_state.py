@@ -4,9 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """`torch.manual_seed` seeds every device's generator, so all are put back."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=list(gpus), device_type="cuda"))
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
 
 
 class ModuleState:

@@ -33,7 +33,7 @@ def open_context(width: int, height: int) -> Any:
             GLContext = mujoco.GLContext
         context = GLContext(width, height)
         context.make_current()
-        if getattr(context, "_context", True) is None:
+        if not getattr(context, "_context", True):  # GLFW only warns.
             raise RuntimeError("no window could be opened")
     except Exception as error:  # Each back end fails in its own way, even with AttributeError.
         raise RenderError(

@@ -57,9 +57,11 @@ def _edit(
     if mass != 1:
         model.body_mass *= mass
         model.body_inertia *= mass
-        welds = model.eq_data.copy()
-        mujoco.mj_setConst(model, mujoco.MjData(model))  # Other data, since it overwrites qpos.
-        model.eq_data[:] = welds
+        # mj_setConst also overwrites qpos and, by MuJoCo's version, welds and the scene's extent.
+        stat = model.stat
+        kept = model.eq_data.copy(), stat.extent, stat.meansize, stat.center.copy()
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        model.eq_data[:], stat.extent, stat.meansize, stat.center[:] = kept
     model.geom_friction *= friction
     model.pair_friction *= friction
     headlight = model.vis.headlight

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roboeval.errors import RunFolderError
+from roboeval.store import layout
 from roboeval.store.files import sha256_of
+from roboeval.store.foreign import EVAL_INFO
 from roboeval.store.lock import LOCK
 from roboeval.store.restore import CHECKSUMS, CHUNK, verify
 from roboeval.store.run import Run
@@ -60,16 +62,29 @@ def _named_folders(runs: Sequence[Run], out: Path, remove: bool) -> dict[str, Pa
                 "Finish it with --resume, or archive it without --remove."
             )
         folder = (run.path if run.path.is_dir() else run.path.parent).resolve()
-        if not run.path.is_dir() and run.path.name != "eval_info.json":
+        if not run.path.is_dir() and run.path.name != EVAL_INFO:
             raise RunFolderError(f"{run.path} is a file. Name the run's folder.")
         if out.resolve().is_relative_to(folder):
             raise RunFolderError(f"The archive can't be written inside the run {folder}.")
+        if run.manifest is None and remove:
+            _check_only_results(folder)
         folders.append(folder)
     folders = list(dict.fromkeys(folders))
     if len({folder.name for folder in folders}) == len(folders):
         return {folder.name: folder for folder in folders}
     common = os.path.commonpath([folder.parent for folder in folders])
     return {folder.relative_to(common).as_posix(): folder for folder in folders}
+
+
+def _check_only_results(folder: Path) -> None:
+    """With no run.json, a stray summary can make any folder look like a run."""
+    for path in sorted(folder.iterdir()):
+        results = path.name in (layout.SUMMARY, EVAL_INFO, "videos", "report.html", ".DS_Store")
+        if not (results or path.suffix == ".mp4" or layout.EPISODE_FOLDER.fullmatch(path.name)):
+            raise RunFolderError(
+                f"{folder} holds more than results, such as {path.name}. Archive it without "
+                "--remove, or move the results to a folder of their own."
+            )
 
 
 def _files_in(folder: Path) -> Iterator[Path]:

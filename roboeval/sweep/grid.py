@@ -119,17 +119,16 @@ def _identity(request: Request) -> str:
     """Other weights, options or code give another folder, so a stale cell is never reused."""
     config, record = request.config, request.record()
     code = [each for each in (config.env, config.policy.factory) if each and names_a_file(each)]
+    files = [Path(each.rpartition(":")[0]) for each in code]
+    if config.policy.statistics and record.path:
+        files.append(Path(record.path).parent / config.policy.statistics)
+    unrelated = {"ckpt", "episodes", "out", "policy", *HOW_NOT_WHAT}
     parts = [
         record.sha256,
         record.label,
         sorted(record.companions.values()),
-        [
-            sha256_of(Path(each.rpartition(":")[0]))
-            for each in code
-            if Path(each.rpartition(":")[0]).is_file()
-        ],
-        config.model_dump(
-            mode="json", exclude_defaults=True, exclude={"ckpt", "episodes", "out", *HOW_NOT_WHAT}
-        ),
+        [sha256_of(file) for file in files if file.is_file()],
+        config.model_dump(mode="json", exclude_defaults=True, exclude=unrelated),
+        config.policy.model_dump(mode="json", exclude_unset=True),
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]

@@ -30,7 +30,11 @@ def race(cells: Sequence[Cell], crew: Crew, budget: int, round_size: int) -> Out
         matched = match(runs[a], runs[b])
         if not matched.paired:
             raise RunFailedError(f"{a.label} and {b.label} start differently, so they can't race.")
-        return matched.only_wins()
+        if len(matched.a) == 1 and matched.has_repeats:
+            raise RunFailedError("Every seed gives the same episode, so a race can show nothing.")
+        wins, losses = matched.only_wins()
+        # Where starts repeat, the distinct ones count only while they agree with the rates.
+        return (wins, losses) if (losses - wins) * matched.difference("success") >= 0 else (0, 0)
 
     alive, episodes = list(cells), 0
     while len(alive) > 1 and episodes < budget:

@@ -6,10 +6,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from roboeval import compare, load_run
-from tests.support import counter_run, legacy_run, python, read_json
+from roboeval import compare, load_run, rollout
+from tests.support import Scripted, counter_run, legacy_run, python, read_json
 
 
 def edit_json(path, change):
@@ -275,3 +276,21 @@ def test_c9_reading_runs_imports_no_simulator_and_nothing_they_name():
     assert result.returncode == 0, result.stderr
     assert not {"torch", "mujoco", "onnxruntime"} & set(result.stdout.splitlines()[-1].split())
     assert not Path("imported").exists()
+
+
+def test_a_policy_that_only_gives_nan_is_a_regression_though_it_pays_no_costs():
+    options = {"env": "Pendulum-v1", "episodes": 6, "max_steps": 5, "no_video": True}
+    runs = [rollout(Scripted(lambda _, v=v: np.full((1, 1), v)), **options) for v in (0, np.nan)]
+    found = compare(runs)
+    assert found.runs[1].avg_reward > found.runs[0].avg_reward
+    assert (found.pairs[0].verdict, found.regressed) == ("undecided", True)
+
+
+def test_a_common_start_weighs_as_often_as_it_occurs():
+    runs = counter_run(range(20), 28), counter_run(range(20, 28), 28, "step2")
+    for run in runs:
+        for index in range(20):
+            same = {"start_hash": "common", "trajectory_hash": run.label}
+            edit_json(run.path / f"ep{index:02d}/episode.json", lambda data: data.update(same))  # noqa: B023
+    pair = compare(*(run.path for run in runs)).pairs[0]
+    assert (pair.difference, pair.verdict) == (pytest.approx(-12 / 28), "undecided")

@@ -254,3 +254,32 @@ def test_cpu_against_cuda_records_tf32(cli, file):
     found = parity(cli, "--device-b=cuda", "--atol=0.02", a=file, b=file)
     assert found["passed"]
     assert any("tf32" in key for key in found["b"]["details"])
+
+
+def test_the_same_weights_under_another_spec_fail(cli):
+    spec = {"inputs": {"obs": {"state": "count"}}}
+    other = {"inputs": {"obs": {"state": "count", "scale": 2}}, "action": {"clip": [0, 1]}}
+    found = parity(
+        cli,
+        "--env",
+        COUNTER,
+        a=write_onnx("a.onnx", ECHO, spec),
+        b=write_onnx("b.onnx", ECHO, other),
+    )
+    assert found["failures"] == ["The two specs differ in action.clip, obs.scale."]
+
+
+def test_a_value_estimate_does_not_vouch_for_sampled_actions(cli):
+    graph = """(float[N, 2] obs) => (float[N, 2] actions, float[N, 2] value) {
+        actions = RandomNormalLike(obs) value = Neg(obs) }"""
+    file = write_onnx("a.onnx", graph)
+    assert "no deterministic output" in parity(cli, a=file, b=file)["failures"][0]
+
+
+def test_a_non_finite_action_in_a_later_episode_fails(cli):
+    graph = """(float[N, 2] obs) => (float[N, 2] actions) <float[2] pole = {-1, 2}> {
+        gap = Sub(obs, pole) actions = Reciprocal(gap) }"""
+    file = write_onnx("a.onnx", graph)
+    found = parity(cli, "--env", COUNTER, "--episodes=3", a=file, b=file)
+    assert all(row["passed"] for row in found["open_loop"])
+    assert "on seed 2" in found["failures"][0]

@@ -38,9 +38,11 @@ def test_twice_the_mass_is_half_the_acceleration():
     accelerations = []
     for mass in (1, 2):
         task = Slider()
+        task.model.stat.extent = 7
         task.reset(0)
         perturbed(task, Perturbation(mass=mass), [], seed=0)
         accelerations.append(task.data.qacc.copy())
+        assert task.model.stat.extent == 7
     np.testing.assert_allclose(accelerations[0], 2 * accelerations[1])
 
 

@@ -87,6 +87,11 @@ def test_what_archive_refuses(refused, run):
     assert "still being written" in refused("archive", run.path, "-o", "a.zip", "--remove")
 
 
+def test_remove_does_not_empty_a_folder_that_only_holds_a_summary_among_other_things(refused):
+    (legacy_run("project", [1]) / "train.py").write_text("precious")
+    assert "train.py" in refused("archive", "project", "-o", "a.zip", "--remove")
+
+
 def test_age_selects_runs(cli, run):
     legacy_run("runs/y/rollout-step5-front-1x-20200101-000000", [1])
     cli("archive", "runs", "-o", "a.zip", "--older-than", "30")

@@ -51,6 +51,17 @@ def test_new_weights_under_an_old_name_are_a_new_cell(cli, training_run):
     assert len(cells()) == 2
 
 
+def test_corrected_statistics_are_a_new_cell(cli, training_run):
+    normalize = {"mean": "mean", "std": "std"}
+    write_yaml(
+        "c.yaml", policy={"statistics": "stats.json", "inputs": {"obs": {"normalize": normalize}}}
+    )
+    for std, rate in ((100, " 0.0%"), (1, "100.0%")):
+        (training_run / "stats.json").write_text(f'{{"mean": 0, "std": {std}}}')
+        assert f"{rate}  " in cli("sweep", "step2", "--episodes=1", "--config=c.yaml").out
+    assert len(cells()) == 2
+
+
 def test_the_report_has_latency_curves_and_a_heat_map(cli):
     axes = ["--vary=latency_ms=0,40", "--vary=action_steps=4,8"]
     assert cli("sweep", "demo:step83124", *axes, "--episodes=1", "--max-steps=9").code == 0

@@ -49,7 +49,7 @@ def overhead_us() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["no video", "video"])
     given = parser.parse_args()
     for title, episodes, flags in (("no video", 5, ["--no-video"]), ("video", 2, [])):

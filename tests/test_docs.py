@@ -1,0 +1,45 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import yaml
+
+from roboeval import RolloutConfig
+from tests.support import CONFIGS, ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("roboeval ")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+def test_commands_and_code_run(cli, page):
+    shutil.copytree(CONFIGS, "configs")
+    for command in commands(page):
+        result = cli(*command)
+        assert result.code == 0, (command, result)
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_configs_are_valid_and_links_lead_somewhere(page):
+    for text in blocks(page, "yaml"):
+        RolloutConfig(**yaml.safe_load(text))
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

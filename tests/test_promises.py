@@ -1,0 +1,143 @@
+"""What users' programs and stored runs rely on. Add to these lists, and never take from them."""
+
+import ast
+import inspect
+import re
+import shutil
+
+import jsonschema
+import pytest
+import typer
+import yaml
+
+import roboeval
+from roboeval.cli.main import app
+from roboeval.config.perturbation import Perturbation
+from roboeval.config.policy_spec import ActionSpec, InputSpec, Normalize
+from tests.support import CONFIGS, ROOT, contents, counter_run, read_json
+from tools.write_schemas import FOLDER, MODELS, schema_of
+
+FIXTURES = ROOT / "tests/fixtures/format1"
+VIDEO = "video-size video-fps video-quality"
+PARITY = "env config episodes max-steps atol rtol trust-checkpoint"
+RUNNING = "episodes camera env config seed max-steps stop-on-success out backend device"
+FLAGS = {
+    "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
+        latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
+        batch-size ray gpus-per-worker resume episode-timeout""",
+    "compare": "success-reward json markdown csv html embed-videos fail-on-regression",
+    "report": "out success-reward embed-videos",
+    "list": "",
+    "render": f"camera episode overwrite {VIDEO}",
+    "archive": "out no-video include-checkpoint older-than remove",
+    "verify": "",
+    "restore": "out",
+    "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "
+    "workers threads ray",
+    "export": f"ckpt out no-parity optimize {PARITY}",
+    "parity": f"device-a device-b json {PARITY}",
+    "inspect": "config backend trust-checkpoint json",
+    "doctor": "",
+}
+KEYS = {
+    roboeval.RolloutConfig: FLAGS["rollout"]
+    .replace("-", "_")
+    .replace(" config", " env_kwargs policy perturb"),
+    roboeval.PolicySpec: """env control_hz horizon action_steps ensemble_decay inputs action
+        stateful factory factory_kwargs weights call statistics prompt timeout_s""",
+    InputSpec: """state camera past_actions return_to_go step_index padding_mask noise constant
+        previous_output join size resize interpolation pixel_max one_hot shape normalize scale
+        offset clip layout dtype history padding flatten""",
+    ActionSpec: "output deterministic_output deterministic first_row normalize clip mask",
+    Normalize: "mean std min max",
+    Perturbation: "state_noise action_noise pixel_noise camera_offset light mass friction",
+    roboeval.EnvSpec: """state action_dim action_branches hold control_hz max_steps cameras
+        camera_sizes""",
+}
+MEMBERS = {
+    "MujocoTask": """control_hz max_steps keyframe hold load_model initialize observe apply
+        action_dim rest_action reward success terminated spec reset step read render close""",
+    "Env": "spec reset step read render close",
+    "Policy": "spec predict reset",
+    "StepResult": "reward success terminated truncated",
+    "Run": "manifest summary success_rate success_ci95 avg_reward",
+}
+
+
+def test_the_public_api():
+    functions = {
+        "rollout": ["ckpt", "config", "options"],
+        "compare": ["runs", "success_reward"],
+        "load_run": ["path"],
+    }
+    others = {"RolloutConfig", "PolicySpec", "EnvSpec", "RoboevalError"}
+    assert set(roboeval.__all__) == {*functions, *MEMBERS, *others}
+    for name, parameters in functions.items():
+        assert list(inspect.signature(getattr(roboeval, name)).parameters) == parameters
+    for name, members in MEMBERS.items():
+        assert set(members.split()) <= set(dir(getattr(roboeval, name)))
+
+
+@pytest.mark.parametrize("model", KEYS, ids=lambda model: model.__name__)
+def test_the_keys_are_these_and_the_manual_has_each(model):
+    assert set(model.model_fields) == set(KEYS[model].split())
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert not [key for key in model.model_fields if not re.search(rf"[`{{ ]{key}[`:,}}]", manual)]
+
+
+def test_the_commands_their_flags_and_their_examples():
+    commands = typer.main.get_command(app).commands
+    assert set(commands) == set(FLAGS)
+    for name, command in commands.items():
+        flags = {flag[2:] for each in command.params for flag in each.opts if flag.startswith("--")}
+        assert flags == set(FLAGS[name].split()), name
+        assert f"roboeval {name}" in command.help.partition("Example:")[2]
+
+
+@pytest.mark.parametrize("path", ["run", "archive.zip"])
+def test_format_1_opens_whole(cli, path):
+    run = roboeval.load_run(FIXTURES / path)
+    assert (run.label, run.manifest.format_version, run.status) == ("demo:step83124", 1, "finished")
+    assert [(each.seed, each.num_steps, each.success) for each in run.episodes] == [
+        (0, 16, False),
+        (1, 16, False),
+    ]
+    assert run.summary.timing_summary.model_forward_count == 4
+    assert roboeval.RolloutConfig(**run.manifest.config).policy.horizon == 16
+    assert cli("report", FIXTURES / path, "-o", "report.html").code == 0
+
+
+def test_format_1_restores_and_replays(cli):
+    assert cli("restore", FIXTURES / "archive.zip", "-o", ".").code == 0
+    assert contents("run") == contents(FIXTURES / "run")
+    shutil.move("run", "mine")
+    assert cli("render", "mine", "--camera", "angle").code == 0
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_shipped_schemas_are_the_models(name):
+    assert read_json(FOLDER / f"{name}.json") == schema_of(name)
+
+
+def test_real_files_meet_the_schemas():
+    for folder in (counter_run([0], 1).path, FIXTURES / "run"):
+        for file in folder.rglob("*.json"):
+            if file.stem in MODELS:
+                jsonschema.validate(read_json(file), schema_of(file.stem))
+        jsonschema.validate(read_json(folder / "run.json")["config"], schema_of("config"))
+    for file in CONFIGS.glob("*.yaml"):
+        jsonschema.validate(yaml.safe_load(file.read_text()), schema_of("config"))
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"episods": 3}, schema_of("config"))
+
+
+def test_imports_point_one_way():
+    below = {"config": set(), "sim": set(), "policy": set(), "store": set(), "analysis": {"store"}}
+    below["engine"] = {"sim", "policy", "store"}
+    below["export"] = below["sweep"] = {"engine", "analysis", *below["engine"]}
+    for package, allowed in below.items():
+        for file in (ROOT / "roboeval" / package).rglob("*.py"):
+            nodes = ast.walk(ast.parse(file.read_text()))
+            modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+            used = {name.split(".")[1] for name in modules if name.startswith("roboeval.")}
+            assert used <= {package, "config", "errors", *allowed}, file
