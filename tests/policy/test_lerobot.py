@@ -40,7 +40,8 @@ def act(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("act"), "act", SIZE, n_action_steps=4, **ACT)
 
 
-def lerobots_actions(folder, kind, noises=None):
+def lerobots_actions(folder, kind, noises=None, following=None):
+    """With `following`, those actions move the arms, so that rounding isn't fed back."""
     policy = get_policy_class(kind).from_pretrained(folder)
     before, after = make_pre_post_processors(policy.config, folder)
     chosen = []
@@ -55,7 +56,7 @@ def lerobots_actions(folder, kind, noises=None):
             )
             action = policy.select_action(before(preprocess_observation(seen)), **noise)
             chosen.append(after(action)[0].numpy())
-            env.step(chosen[-1])
+            env.step(chosen[-1] if following is None else following[step])
     return np.array(chosen)
 
 
@@ -124,7 +125,8 @@ def test_act_exports_with_its_normalisation(act, cli):
     result = cli("export", "--ckpt", act, "-o", "act.onnx", "--config", config, "--episodes=1")
     assert result.code == 0, result
     exported = rollout("act.onnx", **OPTIONS)
-    np.testing.assert_allclose(actions(exported), lerobots_actions(act, "act"), atol=1e-4)
+    expected = lerobots_actions(act, "act", following=actions(exported))
+    np.testing.assert_allclose(actions(exported), expected, atol=1e-5)
 
 
 def test_temporal_ensembling_equals_lerobots():
@@ -132,7 +134,8 @@ def test_temporal_ensembling_equals_lerobots():
     folder = save_checkpoint(Path("act"), "act", SIZE, **ensembling, **ACT)
     run = rollout(folder, **OPTIONS)
     assert run.manifest.config["ensemble_decay"] == 0.3
-    np.testing.assert_allclose(actions(run), lerobots_actions(folder, "act"), atol=1e-5)
+    expected = lerobots_actions(folder, "act", following=actions(run))
+    np.testing.assert_allclose(actions(run), expected, atol=1e-5)
 
 
 def test_torch_can_still_load_triton_after_a_frame_was_drawn():
