@@ -87,6 +87,9 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
     rule = run.manifest.config["success_rule"] if run.manifest else "any"
     rule = rule if success_reward is None else f"max reward >= {success_reward:g}"
     method = run.manifest.timing_method if run.manifest else "unknown"
+    motion: dict[str, Any] = {
+        key: mean_of(getattr(e, key) for e in run.episodes) for key in _MOTION
+    }
     return RunResult(
         **dict(run.score),
         label=label,
@@ -96,7 +99,7 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
         avg_reward=run.avg_reward,
         avg_max_reward=mean_of(best),
         stages={stage: sum((each or 0) >= stage for each in best) / len(best) for stage in stages},
-        **{key: mean_of(getattr(episode, key) for episode in run.episodes) for key in _MOTION},
+        **motion,
         timing=run.timing,
         timing_method=method if run.timing else None,
     )

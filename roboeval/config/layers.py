@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,10 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.config.yaml_file import read_yaml
 from roboeval.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 TRAINING_RUN_CONFIG = "roboeval.yaml"
+_NUMBER_OR_BOOL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 Layer = dict[str, Any]
 """The keys that one source of options really sets."""
@@ -45,10 +50,17 @@ def training_run_config(checkpoint: Path) -> Path | None:
 
 def _read_layer(path: Path) -> Layer:
     data = read_yaml(path) or {}
+    if not data:
+        log.warning("%s is empty.", path)
     if not isinstance(data, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `episodes: 10`.")
     folder = path.absolute().parent
     layer = _as_layer(data, str(path), folder)
+    keywords = {**layer.get("env_kwargs", {}), **layer.get("policy", {}).get("factory_kwargs", {})}
+    for key, value in keywords.items():
+        # These have no declared type, so there is no telling whether text was meant.
+        if isinstance(value, str) and _NUMBER_OR_BOOL.fullmatch(value):
+            log.warning("%s: %s is in quotes, so it is passed on as the text %r.", path, key, value)
     if layer.get("ckpt") and os.path.exists(folder / layer["ckpt"]):
         layer["ckpt"] = str(folder / layer["ckpt"])
     return layer

@@ -63,6 +63,8 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = (error.problem or "").replace("character '\\t'", "a tab (indent with spaces)")
+        if isinstance(text, bytes) and "\N{NO-BREAK SPACE}".encode() in text:
+            problem += ". It holds no-break spaces, which YAML doesn't take for spaces"
         raise ConfigError(f"{origin}{line} isn't valid YAML: {problem}.") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(

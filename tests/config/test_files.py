@@ -48,6 +48,7 @@ def test_f8_other_spellings_give_the_same_config(saved):
         ("policy: {action: {clip: [1, -1]}}", "lower bound first"),
         ("policy: {action: {normalize: {min: 1, max: -1}}}", "min can't be above max"),
         ("env_kwargs: {reach: .inf}", "finite"),
+        ("episodes:\N{NO-BREAK SPACE}3\nseed: 1", "no-break spaces"),
         ("- episodes", "key: value"),
         ("{stop_on_success: true, success_rule: final}", "Drop one"),
         (CLEAN.encode("latin-1"), "Save it as UTF-8"),
@@ -84,3 +85,11 @@ def test_what_a_higher_layer_implies_wins_too():
     write_yaml("roboeval.yaml", env="demo-transfer", no_video=True)
     run = rollout("p.onnx", policy={"env": COUNTER}, camera="eye", episodes=1, video_size="16x16")
     assert (run.path / "ep00/rollout_eye.mp4").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [('env_kwargs: {gain: "1e-3"}', "gain is in quotes"), ("", "is empty")]
+)
+def test_what_may_not_be_meant_warns(caplog, content, said):
+    read(content)
+    assert said in caplog.text

@@ -68,7 +68,9 @@ def test_render_films_another_camera_without_the_policy(cli, seeker):
 
 
 def test_r2_an_unknown_camera_lists_the_real_ones(refused, seeker):
-    message = refused("rollout", "--ckpt", seeker, "--env", SLIDER, "--camera", "front")
+    message = refused(
+        "rollout", "--ckpt", seeker, "--env", SLIDER, "--camera=above", "--camera=front"
+    )
     assert "Available: above, marks" in message
 
 
