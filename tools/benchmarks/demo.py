@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["no video", "video"])
     given = parser.parse_args()
-    for title, episodes, flags in (("no video", 5, ["--no-video"]), ("video", 2, [])):
+    for title, episodes, flags in (("no video", 20, ["--no-video"]), ("video", 2, [])):
         if given.only not in (None, title):
             continue
         size = [*flags, f"--episodes={episodes}", f"--max-steps={STEPS}"]

@@ -34,7 +34,7 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
     )
     spec = json.loads(session.get_modelmeta().custom_metadata_map["roboeval_spec"])
     mean, std = (np.array(spec["action"]["normalize"][key]) for key in ("mean", "std"))
-    pixels = spec["inputs"]["image"]["normalize"]
+    pixels = {key: np.float32(value) for key, value in spec["inputs"]["image"]["normalize"].items()}
     task = DemoTransfer()
     model, data = task.model, task.data
     # roboeval's own drawing, which is a little quicker than mujoco.Renderer's.
