@@ -22,7 +22,7 @@ def command(
     rtol: shared.Rtol = 1e-4,
     no_parity: Annotated[bool, Option("--no-parity", help="Don't check the file.")] = False,
     optimize: Annotated[
-        bool, Option("--optimize", help="Simplify the graph now, which takes far longer.")
+        bool, Option("--optimize", help="Also rewrite the graph, for other runtimes. Slow.")
     ] = False,
     trust_checkpoint: shared.Trust = None,
 ) -> None:

@@ -109,9 +109,7 @@ def _convert(
                 flat, example, dynamo=True, dynamic_shapes=shapes, optimize=False, **common
             )
             assert program is not None
-            if optimize:
-                log.info("optimising the graph")
-                program.optimize()
+            _simplify(program, optimize)
     except ImportError as error:
         raise CheckpointError(f'Exporting needs roboeval\'s "export" extra ({error}).') from None
     except Exception as error:  # The exporter wraps whatever the model's code raised.
@@ -123,6 +121,18 @@ def _convert(
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # Stack traces, with the paths of this machine.
     return model
+
+
+def _simplify(program: Any, fully: bool) -> None:
+    """Until constants are folded, ONNX Runtime can't merge batch norm into convolutions."""
+    from onnxscript import optimizer
+
+    if fully:
+        log.info("optimising the graph")
+        program.optimize()
+    else:
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
 
 
 @contextlib.contextmanager

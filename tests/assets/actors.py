@@ -67,3 +67,15 @@ class StuckInTraining(nn.Module):
     def forward(self, state):
         spread = torch.stack([state, 2 * state + 1], dim=2)
         return nn.functional.batch_norm(spread, None, None, training=True)[:, :, 0]
+
+
+class FrozenNorm(nn.Module):
+    """A convolution with no bias and then a fixed scale, as in ACT's backbone."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(3, 4, 3, bias=False)
+        self.register_buffer("variance", torch.rand(4) + 1)
+
+    def forward(self, image):
+        return self.convolution(image) * self.variance.rsqrt().reshape(1, -1, 1, 1)

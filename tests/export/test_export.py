@@ -93,6 +93,17 @@ def test_a_critic_needs_no_environment(cli, refused):
     assert ports()[0] == ["state", "action"]
 
 
+def test_onnx_runtime_can_merge_a_frozen_norm_into_its_convolution(cli):
+    save("FrozenNorm", env=None, inputs={"image": {"shape": [3, 8, 8]}})
+    assert export(cli).code == 0
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimised.onnx"
+    onnxruntime.InferenceSession("p.onnx", options, ["CPUExecutionProvider"])
+    operators = {node.op_type for node in onnx.load("optimised.onnx").graph.node}
+    assert "Conv" in operators
+    assert "Mul" not in operators
+
+
 def test_the_decision_transformer(cli):
     pytest.importorskip("transformers")
     save_file(
