@@ -9,6 +9,7 @@ import sys
 
 import typer
 
+from roboeval.engine.allocator import keep_freed_memory
 from roboeval.errors import (
     DamagedArchiveError,
     ExportError,
@@ -79,4 +80,5 @@ def _report(error: RoboevalError) -> None:
 def main() -> None:
     # A job scheduler's SIGTERM is wound up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_freed_memory()
     sys.exit(run())

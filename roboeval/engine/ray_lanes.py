@@ -13,6 +13,7 @@ from typing import Any
 
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import shipping, threads
+from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.lanes import LostWorkerError
 from roboeval.engine.worker import Worker
@@ -59,6 +60,7 @@ class _Remote:
 
     def __init__(self, caps: dict[str, str]) -> None:
         os.environ.update(caps)
+        keep_freed_memory()
         logging.getLogger("roboeval").setLevel(logging.ERROR)
         self._worker, self._scratch = Worker(), tempfile.TemporaryDirectory(prefix="roboeval-")
         self._sent: Plan | None = None

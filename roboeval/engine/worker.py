@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 import psutil
 
 from roboeval.engine import threads
+from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.filming import Replayer
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.provenance import provenance_of
@@ -81,6 +82,7 @@ def start(parent: int) -> None:
     """Leave Ctrl-C and warnings to the parent, and never outlive it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("roboeval").setLevel(logging.ERROR)
+    keep_freed_memory()
     if sys.platform == "linux":  # This works even if a hung library holds the interpreter.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_without, args=(parent,), daemon=True).start()
