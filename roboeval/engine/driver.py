@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
@@ -13,14 +13,40 @@ from roboeval.policy.protocol import Arrays, Backend
 
 
 def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
-    """Run each episode to its end. One that ends makes room for the next before the next call."""
-    unstarted = iter(episodes)
+    """Run each episode to its end. What the model raises goes to the episode that caused it."""
+    if batch_size > 1:
+        _drive_batched(policy, iter(episodes), batch_size)
+        return
+    for episode in episodes:
+        with closing(episode), suppress(StopIteration):
+            inputs = next(episode)
+            while True:
+                try:
+                    reply = call_model(policy, inputs)
+                except Exception as error:
+                    inputs = episode.throw(error)
+                else:
+                    inputs = episode.send(reply)
+
+
+def call_model(policy: Backend, inputs: Arrays) -> Reply:
+    started = time.perf_counter()
+    on_device = policy.to_device(inputs)
+    copied = time.perf_counter()
+    outputs = policy.predict(on_device)
+    return outputs, 0, copied - started, time.perf_counter() - copied
+
+
+def _drive_batched(policy: Backend, unstarted: Iterator[Calls], batch_size: int) -> None:
+    """An episode that ends makes room for the next before the next call."""
     waiting: dict[Calls, Arrays] = {}
 
     def advance(episode: Calls, reply: Reply | Exception | None) -> None:
         try:
-            failed = isinstance(reply, Exception)
-            waiting[episode] = episode.throw(reply) if failed else episode.send(reply)  # type: ignore[arg-type]
+            if isinstance(reply, Exception):
+                waiting[episode] = episode.throw(reply)
+            else:
+                waiting[episode] = next(episode) if reply is None else episode.send(reply)
         except StopIteration:
             waiting.pop(episode, None)
 
@@ -30,34 +56,24 @@ def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
                 advance(episode, None)
             if not waiting:
                 return
-            replies = _serve(policy, [*waiting.values()])
-            for row, episode in enumerate([*waiting]):
-                advance(episode, replies[row])
+            replies = _serve_batch(policy, [*waiting.values()])
+            for episode, reply in zip([*waiting], replies, strict=True):
+                advance(episode, reply)
     finally:
-        with ExitStack() as closing:
+        with ExitStack() as closing_all:
             for episode in waiting:
-                closing.callback(episode.close)
+                closing_all.callback(episode.close)
 
 
-def _serve(policy: Backend, requests: Sequence[Arrays]) -> Sequence[Reply | Exception]:
-    """What the model raises goes to the episode that caused it, and to no other."""
+def _serve_batch(policy: Backend, requests: Sequence[Arrays]) -> list[Reply | Exception]:
+    """Each episode is charged an equal share. If the call fails, each is tried alone."""
+    count, started = len(requests), time.perf_counter()
     try:
-        return call_model(policy, requests)
+        inputs = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
+        join_s = time.perf_counter() - started
+        outputs, _, copy_s, model_s = call_model(policy, inputs)
     except Exception as error:
-        if len(requests) == 1:
+        if count == 1:
             return [error]
-    return [_serve(policy, [inputs])[0] for inputs in requests]
-
-
-def call_model(policy: Backend, requests: Sequence[Arrays]) -> list[Reply]:
-    """One call. Each episode is charged an equal share of it."""
-    count = len(requests)
-    started = time.perf_counter()
-    inputs = requests[0]
-    if count > 1:
-        inputs = {name: np.concatenate([each[name] for each in requests]) for name in inputs}
-    on_device = policy.to_device(inputs)
-    copied = time.perf_counter()
-    outputs = policy.predict(on_device)
-    copy_s, model_s = (copied - started) / count, (time.perf_counter() - copied) / count
-    return [(outputs, row, copy_s, model_s) for row in range(count)]
+        return [_serve_batch(policy, [alone])[0] for alone in requests]
+    return [(outputs, row, (join_s + copy_s) / count, model_s / count) for row in range(count)]

@@ -63,7 +63,7 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
         inputs, gives_success = _try(policy, env, last_seed, config.batch_size)
     call_ms = None
     if config.latency_ms == "measured":
-        replies = (call_model(policy, [inputs])[0] for _ in range(_CALLS_TO_MEASURE))
+        replies = (call_model(policy, inputs) for _ in range(_CALLS_TO_MEASURE))
         call_ms = 1000 * statistics.median(copy_s + model_s for _, _, copy_s, model_s in replies)
     return WarmUp(time.perf_counter() - started, gives_success, call_ms)
 

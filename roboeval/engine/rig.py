@@ -116,8 +116,7 @@ class Rig:
         config, chance = self.config, derived_seed(trace.seed, Stream.PERTURBATION)
         seen = perturbed(env, config.perturb, config.policy.cameras, chance)
         if isinstance(env, Replayable):
-            trace.after_step.append(lambda: trace.snapshots.append(env.snapshot()))
-            trace.snapshots.append(env.snapshot())
+            trace.record_states(env)
         else:
             trace.after_step.append(film.after_step)
         for data in unwatched_data(env):

@@ -21,7 +21,7 @@ from roboeval.errors import (
     TimedOutError,
     users_traceback,
 )
-from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.env import Replayable, Snapshot, StepResult
 from roboeval.sim.holding import Hold
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode
@@ -42,9 +42,10 @@ class Trace:
         self.hold: Hold | None = None
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
-        self.snapshots: list[Snapshot] = []
+        self._snapshots: list[Snapshot] = []
+        self._snapshot: Callable[[], Snapshot] | None = None
         self.after_step: list[Callable[[], None]] = []
-        """Whatever records, films or checks the new state, outside every timer."""
+        """Whatever films or checks the new state, outside every timer."""
         self._actions: list[np.ndarray] = []
         self._rewards: list[float] = []
         self._successes: list[bool | None] = []
@@ -53,6 +54,11 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self._rewards)
+
+    def record_states(self, env: Replayable) -> None:
+        """Now, and after every step."""
+        self._snapshot = env.snapshot
+        self._snapshots.append(env.snapshot())
 
     def add(
         self, action: np.ndarray, result: StepResult, forward: bool, times: tuple[float, ...]
@@ -65,6 +71,8 @@ class Trace:
         self._rewards.append(reward)
         self._forward.append(forward)
         self._times += times
+        if self._snapshot:
+            self._snapshots.append(self._snapshot())
         for follow_up in self.after_step:
             follow_up()
 
@@ -75,7 +83,7 @@ class Trace:
             "forward": np.array(self._forward, bool),
         }
         try:
-            states = stack_snapshots(self.snapshots)
+            states = stack_snapshots(self._snapshots)
         except ValueError:
             states, failure = {}, EnvError("A key of the snapshots changed its shape.")
         delay = delay_in_steps(float(self._config.latency_ms), env.control_hz)

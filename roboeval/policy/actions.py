@@ -21,25 +21,27 @@ class ActionDecoder:
 
     def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
         self._spec, self._env = spec.action, env
-        self._names, self._horizon = spec.action.chosen, spec.horizon
+        self._output, *self._more_outputs = spec.action.chosen
         self._shapes = {(spec.horizon, env.action_dim + width) for width in _discrete_widths(env)}
         normalize = spec.action.normalize
         self._scaling = None if normalize is None else centre_and_spread(normalize)
         self._rng = np.random.default_rng(seed)
-        self._as_is = not (self._scaling or spec.action.clip or env.action_branches)
+        self._as_is = not (
+            spec.action.first_row or self._scaling or spec.action.clip or env.action_branches
+        )
 
     def chunk(self, outputs: Arrays, row: int, state: Arrays) -> np.ndarray:
         """[rows, action], where row 0 belongs to the step of the call."""
-        rows = np.array(outputs[self._names[0]][row], ndmin=2)
-        for name in self._names[1:]:
+        rows = np.array(outputs[self._output][row], ndmin=2)
+        for name in self._more_outputs:
             rows = np.hstack([rows, np.array(outputs[name][row], ndmin=2)])
         if rows.shape not in self._shapes:
             raise CheckpointError(
                 f"The model's prediction changed its shape to {list(rows.shape)}."
             )
-        rows = rows[self._spec.first_row :]
         if self._as_is:
             return rows
+        rows = rows[self._spec.first_row :]
         split = self._env.action_dim
         continuous = self._continuous(rows[:, :split])
         if not self._env.action_branches:

@@ -60,7 +60,9 @@ class OnnxBackend(Backend):
         if not self._first_inputs:
             self._first_inputs = inputs
         names = self.wanted or list(self.info.outputs)
-        return dict(zip(names, self._session.run(names, inputs), strict=True))
+        # `run` repeats checks that the core makes, which takes a third of a small model's call.
+        values = self._session._sess.run(names, inputs, None)
+        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values, strict=True))
 
     def holds_state(self) -> bool:
         return not self.random_outputs.isdisjoint(self.wanted or self.info.outputs)

@@ -36,25 +36,23 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
             f"Unknown environment '{env_id}'.{guess} Give {also_known}, file.py:Class, a Gymnasium "
             "id with its version, or module:Id to import the module that registers it."
         )
-    options = {"disable_env_checker": True, **kwargs}
-    limit = options.pop("max_episode_steps", gymnasium.spec(env_id).max_episode_steps)
+    limit = kwargs.get("max_episode_steps", gymnasium.spec(env_id).max_episode_steps)
+    # Without its TimeLimit, so that --max-steps can go past the registered limit.
+    options: dict[str, Any] = {"disable_env_checker": True, **kwargs, "max_episode_steps": -1}
     try:
-        # Without its TimeLimit, so that --max-steps can go past the registered limit.
-        env = gymnasium.make(env_id, max_episode_steps=-1, **options)
-        replayed = is_mujoco(env) or _is_aloha(env)
-        if (
-            not replayed
-            and not env.render_mode
-            and "rgb_array" in env.metadata.get("render_modes", ())
-        ):
+        env = _without_order_check(gymnasium.make(env_id, **options))
+        can_draw = "rgb_array" in env.metadata.get("render_modes", ())
+        if can_draw and not (env.render_mode or is_mujoco(env) or _is_aloha(env)):
             env.close()
-            env = gymnasium.make(env_id, max_episode_steps=-1, render_mode="rgb_array", **options)
+            options["render_mode"] = "rgb_array"
+            env = gymnasium.make(env_id, **options)
     except gymnasium.error.Error as error:
         raise EnvError(f"Gymnasium can't make {env_id}: {error}") from None
     return adapt(env, limit)
 
 
 def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
+    env = _without_order_check(env)
     if _is_aloha(env):
         from roboeval.sim.aloha import AlohaEnv
 
@@ -62,10 +60,13 @@ def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
     return (MujocoGymEnv if is_mujoco(env) else GymEnv)(env, max_steps)
 
 
+def _without_order_check(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    """The harness always resets first."""
+    return env.env if type(env) is gymnasium.wrappers.OrderEnforcing else env
+
+
 def _is_aloha(env: gymnasium.Env[Any, Any]) -> bool:
     # Not a subclass, nor inside the user's wrappers: those may make use of the frames.
-    while isinstance(env, gymnasium.wrappers.OrderEnforcing):
-        env = env.env
     return type(env).__module__ == "gym_aloha.env"
 
 

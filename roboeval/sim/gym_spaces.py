@@ -43,6 +43,7 @@ class ActionLayout:
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._space = space
+        self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         parts = sorted(leaves(space), key=lambda part: not isinstance(part[1], spaces.Box))
         self._slices: list[tuple[Path, Any, slice]] = []
         self.continuous, self.branches, start = 0, [], 0
@@ -60,16 +61,15 @@ class ActionLayout:
                 self.branches += np.ravel(leaf.n if leaf.shape == () else leaf.nvec).tolist()  # type: ignore[union-attr]
 
     def unflatten(self, action: np.ndarray) -> Any:
-        space = self._space
-        if isinstance(space, spaces.Box):
-            return action.astype(space.dtype, copy=False).reshape(space.shape)
-        values = {
-            path: (action[where].reshape(leaf.shape) + getattr(leaf, "start", 0)).astype(
-                leaf.dtype
-            )[()]
-            for path, leaf, where in self._slices
-        }
-        return _nested(space, values, ())
+        if self._is_vector:
+            return np.asarray(action, self._space.dtype)
+        values = {path: _as_member(action[where], leaf) for path, leaf, where in self._slices}
+        return _nested(self._space, values, ())
+
+
+def _as_member(values: np.ndarray, space: Any) -> Any:
+    shaped = values.reshape(space.shape) + getattr(space, "start", 0)
+    return shaped.astype(space.dtype)[()]  # A Discrete space wants a scalar.
 
 
 def _nested(space: spaces.Space[Any], values: Mapping[Path, Any], path: Path) -> Any:
