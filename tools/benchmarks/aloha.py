@@ -47,7 +47,7 @@ def pilot(checkpoint: Path, scratch: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=80, help="of each of the two episodes")
+    parser.add_argument("--steps", type=int, default=160, help="of each of the two episodes")
     given = parser.parse_args()
     os.environ["MUJOCO_GL"] = "egl"
     with tempfile.TemporaryDirectory() as folder:
@@ -55,7 +55,8 @@ def main() -> None:
         act = save_checkpoint(scratch / "act", "act", (640, 480), chunk_size=16, n_action_steps=8)
         export = scratch / "act.onnx"
         flags = [f"--ckpt={act}", ENV, "--max-steps=8", "--episodes=0"]
-        measure([*ROBOEVAL, "export", *flags, "-o", export])
+        exporting = measure([*ROBOEVAL, "export", *flags, "-o", export])
+        print(f"export, with its open-loop check: {exporting.whole_s:.0f} s")
         size = f"--episodes={EPISODES}", f"--max-steps={given.steps}"
         ours = (*ROLLOUT, ENV, "--workers=2", *size)
         floor = (sys.executable, "-m", "tools.benchmarks.aloha_floor", *size)

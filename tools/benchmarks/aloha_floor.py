@@ -1,10 +1,16 @@
-"""The floor for ACT on ALOHA: bare steps, and a frame and a model call every 8."""
+"""The floor for ACT on ALOHA: bare steps, and a frame and a model call every 8.
+
+Each episode has a process, so the floor shares the machine as roboeval's workers do. It has the
+same allocator settings too.
+"""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 from collections.abc import Callable
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +18,7 @@ os.environ.update(LP_NUM_THREADS="0", OMP_NUM_THREADS="1")
 
 import numpy as np
 
+from roboeval.engine.allocator import keep_freed_memory
 from roboeval.sim.loading import make_env
 from tools.benchmarks.marks import working
 
@@ -50,15 +57,30 @@ def play(env: Any, predict: Callable[[dict], np.ndarray], seed: int, steps: int)
         env.unwrapped.step(chunk[step % 8])
 
 
-if __name__ == "__main__":
+def work(given: argparse.Namespace, seed: int, together: Barrier) -> None:
+    keep_freed_memory()
+    predict, env = load(given.ckpt), make_env("gym_aloha/AlohaTransferCube-v0", {})
+    play(env, predict, seed, steps=1)  # The warm-up.
+    together.wait()
+    play(env, predict, seed, given.max_steps)
+    together.wait()
+    env.close()
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ckpt", type=Path)
     parser.add_argument("--episodes", type=int)
     parser.add_argument("--max-steps", type=int)
     given = parser.parse_args()
-    predict, env = load(given.ckpt), make_env("gym_aloha/AlohaTransferCube-v0", {})
-    play(env, predict, seed=0, steps=1)  # The warm-up.
+    context = multiprocessing.get_context("spawn")
+    together = context.Barrier(given.episodes + 1, timeout=600)
+    for seed in range(given.episodes):
+        context.Process(target=work, args=(given, seed, together)).start()
+    together.wait()
     with working():
-        for seed in range(given.episodes):
-            play(env, predict, seed, given.max_steps)
-    env.close()
+        together.wait()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """The real `lerobot-eval`, with the marks that `measure` looks for.
 
 Its video, which has no flag, is switched off: that is its speed from the eleventh episode on.
+It is given roboeval's allocator settings.
 If SAVE_ACTIONS names a file, the actions that it takes are saved there.
 """
 
@@ -11,6 +12,7 @@ import triton  # noqa: F401  # Before Mesa, or importing it crashes.
 from gym_aloha.env import AlohaEnv
 from lerobot.scripts import lerobot_eval
 
+from roboeval.engine.allocator import keep_freed_memory
 from tools.benchmarks.marks import working
 
 taken, step, evaluate = [], AlohaEnv.step, lerobot_eval.eval_policy_all
@@ -30,6 +32,7 @@ def marked(**arguments: object) -> dict:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     file = os.environ.get("SAVE_ACTIONS")
     AlohaEnv.step, lerobot_eval.eval_policy_all = noting, marked
     lerobot_eval.main()
