@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 import traceback
-from collections.abc import Iterable
 from typing import Any
 
 _NOT_THE_USERS = ("roboeval.", "contextlib", "importlib", "functools", "torch.nn.modules.module")
@@ -82,32 +79,9 @@ class DivergedError(RoboevalError):
     """The simulation became unstable."""
 
 
-def nearest(name: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, list(choices), n=1)), None)
-
-
-def suggest(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the nearest right one, then all of them."""
-    names = list(choices)
-    guess = f"Did you mean '{near}'? " if (near := nearest(name, names)) else ""
-    shown = names if len(names) <= 40 else [*names[:20], "...", *names[-20:]]
-    return f"{guess}Available: {', '.join(shown) or 'none'}."
-
-
-def first_line(error: BaseException, limit: int = 300) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:limit] if lines else type(error).__name__
-
-
 def users_traceback(error: BaseException) -> str:
     """The traceback from the first frame that isn't roboeval's, or all of it if none is."""
     frame = error.__traceback__
     while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.tb_next
     return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
-
-
-def printable(text: str) -> str:
-    """Without the control characters that could redraw a terminal or break a table's row."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)

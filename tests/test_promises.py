@@ -60,7 +60,7 @@ MEMBERS = {
     "Env": "spec reset step read render close",
     "Policy": "spec predict reset",
     "StepResult": "reward success terminated truncated",
-    "Run": "manifest summary success_rate success_ci95 avg_reward",
+    "Run": "label step status manifest summary success_rate success_ci95 avg_reward",
 }
 
 
@@ -140,4 +140,4 @@ def test_imports_point_one_way():
             nodes = ast.walk(ast.parse(file.read_text()))
             modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
             used = {name.split(".")[1] for name in modules if name.startswith("roboeval.")}
-            assert used <= {package, "config", "errors", *allowed}, file
+            assert used <= {package, "config", "errors", "messages", *allowed}, file

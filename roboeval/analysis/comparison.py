@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from roboeval.analysis.differences import consequences, differing, settings_of
+from roboeval.analysis.matching import any_raced
 from roboeval.analysis.pairs import judge
 from roboeval.analysis.results import Comparison, RunResult
 from roboeval.analysis.selection import RunSource, distinct_labels, select_runs
@@ -107,25 +108,31 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
 
 def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str]:
     for run, result in zip(runs, results, strict=True):
-        yield from (f"{result.label}: {gap}." for gap in run.gaps)
-        yield from (f"{result.label}: {doubt}" for doubt in doubts(run.episodes))
-        if faults := [f"{n} {status}" for status, n in result.statuses.items() if status != "ok"]:
-            yield f"{result.label}: {', '.join(faults)}; none of them counts as a success."
-        if run.manifest is None and result.success_rate is None:
-            uneven = len({episode.num_steps for episode in run.episodes}) > 1
-            yield (
-                f"{result.label} records no success; --success-reward R takes it from the reward."
-                + " Its episodes differ in length: if success ends them, summed reward misleads."
-                * uneven
-            )
-    if len(runs) > 1 and (
-        blind := [r.label for r, run in zip(results, runs, strict=True) if not run.manifest]
-    ):
-        yield f"No config is recorded for {', '.join(blind)}, so other differences can't be listed."
-    if any(run.manifest and run.manifest.raced for run in runs):
+        yield from (f"{result.label}: {warning}" for warning in _warnings_about(run))
+    unrecorded = [
+        result.label for result, run in zip(results, runs, strict=True) if not run.manifest
+    ]
+    if unrecorded and len(runs) > 1:
+        yield (
+            f"No config is recorded for {', '.join(unrecorded)}, so other differences can't be "
+            "listed."
+        )
+    if any_raced(*runs):
         yield (
             "A race chose when some of these runs stopped. The p-values allow for that, but their "
             "success rates and intervals don't: run fresh seeds for a figure to report."
         )
     if len({result.timing_method for result in results} - {None}) > 1:
         yield "Timings come from different timing methods, so no change is given between those."
+
+
+def _warnings_about(run: Run) -> Iterator[str]:
+    if run.files.gap:
+        yield f"{run.files.gap}."
+    yield from doubts(run.episodes)
+    if run.score.not_ok:
+        yield f"{run.score.faults}; none of them counts as a success."
+    if run.manifest is None and run.success_rate is None:
+        yield "it records no success; --success-reward R takes it from the reward."
+        if len({episode.num_steps for episode in run.episodes}) > 1:
+            yield "its episodes differ in length: if success ends them, summed reward misleads."

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from roboeval.config.layers import flattened
 from roboeval.store.run import Run
 
 EVALUATION_KEYS = (
@@ -29,7 +30,7 @@ def settings_of(run: Run) -> dict[str, Any]:
     if run.manifest is None:
         return {}
     recorded = run.manifest.model_dump(include={"provenance", "control_hz", "timing_method"})
-    return dict(_flattened(run.manifest.config | recorded))
+    return flattened(run.manifest.config | recorded)
 
 
 def evaluation_of(run: Run) -> dict[str, Any]:
@@ -63,19 +64,16 @@ def consequences(differences: Mapping[str, list[Any]]) -> list[str]:
     return warnings
 
 
+def fixed_factor(value: Any) -> Any:
+    """A range whose ends are equal, as one number. Anything else as it is."""
+    is_fixed = isinstance(value, list) and len(value) == 2 and value[0] == value[1]
+    return value[0] if is_fixed else value
+
+
 def setting_text(value: Any) -> str:
-    fixed_factor = isinstance(value, list) and len(value) == 2 and value[0] == value[1]
-    value = value[0] if fixed_factor else value
+    value = fixed_factor(value)
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _under(key: str, roots: Sequence[str]) -> bool:
     return any(key == root or key.startswith(f"{root}.") for root in roots)
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -11,7 +11,7 @@ from tabulate import SEPARATING_LINE, tabulate
 
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import STEP_GROUPS, mean_ms, tables, verdicts
-from roboeval.errors import printable
+from roboeval.messages import printable
 from roboeval.store.timing import PHASES
 
 

@@ -4,139 +4,109 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from roboeval.analysis import statistics
-from roboeval.analysis.results import Difference, Metric, Pair
+from roboeval.analysis.matching import any_raced, match
+from roboeval.analysis.results import Difference, Metric, Pair, Verdict
 from roboeval.analysis.sequential import anytime_p_value
 from roboeval.analysis.statistics import ALPHA, Evidence
-from roboeval.store.episode import Episode
 from roboeval.store.run import Run
-from roboeval.store.score import distinct
-
-
-@dataclass(frozen=True)
-class Match:
-    """The episodes of two runs that are compared: partners in order, if `paired`."""
-
-    a: Sequence[Episode]
-    b: Sequence[Episode]
-    paired: bool
-    notes: list[str]
-    with_repeats: tuple[Sequence[Episode], Sequence[Episode]]
-    """Identical episodes are no further evidence, but they do weigh in the rates."""
-
-    @property
-    def has_repeats(self) -> bool:
-        return (len(self.a), len(self.b)) != tuple(map(len, self.with_repeats))
-
-    def difference(self, metric: Metric) -> float:
-        a, b = (np.mean([getattr(e, metric) or 0 for e in side]) for side in self.with_repeats)
-        return float(b - a)
-
-    def only_wins(self) -> tuple[int, int]:
-        """On how many pairs only a succeeds, and only b."""
-        outcomes = [(bool(x.success), bool(y.success)) for x, y in zip(self.a, self.b, strict=True)]
-        return outcomes.count((True, False)), outcomes.count((False, True))
-
-
-def _raced(*runs: Run) -> bool:
-    return any(run.manifest and run.manifest.raced for run in runs)
-
-
-def seed_of(episode: Episode) -> tuple[str, int | None]:
-    return getattr(episode, "task", ""), episode.seed
-
-
-def match(a: Run, b: Run) -> Match:
-    """Pair episodes with the same seed and start, if that keeps at least half of each run."""
-    others = {seed_of(episode): episode for episode in b.episodes if episode.seed is not None}
-    same_seed = [(each, others[seed_of(each)]) for each in a.episodes if seed_of(each) in others]
-    partners = [(x, y) for x, y in same_seed if x.start_hash == y.start_hash]
-    notes = []
-    moved = [
-        x.seed for x, y in same_seed if x.start_hash and y.start_hash not in (None, x.start_hash)
-    ]
-    if moved:
-        notes.append(f"the start states differ on {len(moved)} shared seeds ({listed(moved)})")
-    longest = max(len(a.episodes), len(b.episodes))
-    if not partners or (2 * len(partners) < longest and not _raced(a, b)):
-        return Match(
-            distinct(a.episodes), distinct(b.episodes), False, notes, (a.episodes, b.episodes)
-        )
-    if len(partners) < longest:
-        notes.append(
-            f"the test uses only the {len(partners)} episodes with the same seed and start"
-        )
-    if not any(x.start_hash for x, _ in partners):
-        notes.append("episodes are paired by seed alone, as their starts weren't recorded")
-    unique: dict[object, tuple[Episode, Episode]] = {}
-    for position, (x, y) in enumerate(partners):
-        unique.setdefault((x.trajectory_hash or position, y.trajectory_hash), (x, y))
-    return Match(
-        [x for x, _ in unique.values()],
-        [y for _, y in unique.values()],
-        True,
-        notes,
-        ([x for x, _ in partners], [y for _, y in partners]),
-    )
-
-
-def listed(seeds: Sequence[int | None], most: int = 12) -> str:
-    return ", ".join(map(str, seeds[:most])) + (", ..." if len(seeds) > most else "")
 
 
 def judge(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Pair], list[str]]:
     """The first run against each of the others, and what limits those verdicts."""
-    first, later = runs[0], runs[1:]
-    matches = [match(first, run) for run in later]
-    metrics = [_metrics(first, run) for run in later]
-    raced = [_raced(first, run) for run in later]
-    evidence = [_evidence(matches[at], metrics[at][0], raced[at]) for at in range(len(later))]
-    adjusted = statistics.holm([1.0 if each.p_value is None else each.p_value for each in evidence])
+    contests = [_Contest(runs[0], later) for later in runs[1:]]
+    p_values = [contest.evidence.p_value for contest in contests]
+    adjusted = statistics.holm([1.0 if p_value is None else p_value for p_value in p_values])
     pairs, warnings = [], []
-    for at, (run, label) in enumerate(zip(later, labels[1:], strict=True)):
-        found, matched, (metric, reward_metric) = evidence[at], matches[at], metrics[at]
-        withheld = _withheld((first, run), metric, found)
-        if matched.has_repeats:
-            if found.difference * matched.difference(metric) < 0:
-                withheld = "episodes repeat, and the distinct ones point the other way"
-            found = dataclasses.replace(found, difference=matched.difference(metric), interval=None)
-        decided = adjusted[at] < ALPHA and not withheld
-        needed = (
-            None if decided or withheld or raced[at] else found.episodes_needed(ALPHA / len(later))
-        )
-        partners = list(zip(matched.a, matched.b, strict=True)) if matched.paired else []
-        known = partners if metric == "success" else []
-        reward = found if metric == reward_metric else _evidence(matched, reward_metric, raced[at])
-        pairs.append(
-            Pair(
-                **dict(_difference(metric, found)),
-                a=labels[0],
-                b=label,
-                paired=matched.paired,
-                episodes_compared=(len(matched.a), len(matched.b)),
-                p_adjusted=None if found.p_value is None else adjusted[at],
-                verdict=("b_better" if found.difference > 0 else "a_better")
-                if decided
-                else "undecided",
-                withheld=withheld,
-                episodes_needed=needed and max(needed, 2 * min(len(matched.a), len(matched.b))),
-                reward=_difference(reward_metric, reward),
-                only_a_succeeds=[x.seed or 0 for x, y in known if x.success and not y.success],
-                only_b_succeeds=[x.seed or 0 for x, y in known if y.success and not x.success],
-            )
-        )
-        warnings += [f"{labels[0]} and {label}: {note}." for note in matched.notes]
+    for contest, p_adjusted, label in zip(contests, adjusted, labels[1:], strict=True):
+        pairs.append(contest.outcome(labels[0], label, p_adjusted, ALPHA / len(contests)))
+        warnings += [f"{labels[0]} and {label}: {note}." for note in contest.match.notes]
     return pairs, warnings
 
 
-def _metrics(*runs: Run) -> tuple[Metric, Metric]:
-    """What the verdict rests on, and which reward is fair."""
-    reward: Metric = "max_reward" if any(map(_success_ends_episodes, runs)) else "reward"
-    return "success" if all(run.success_rate is not None for run in runs) else reward, reward
+class _Contest:
+    """The evidence about one pair, before it is corrected for the number of pairs."""
+
+    def __init__(self, a: Run, b: Run) -> None:
+        self._runs, self._raced, self.match = (a, b), any_raced(a, b), match(a, b)
+        cut_short = _success_ends_episodes(a) or _success_ends_episodes(b)
+        self._reward_metric: Metric = "max_reward" if cut_short else "reward"
+        knows_success = a.success_rate is not None and b.success_rate is not None
+        self._metric: Metric = "success" if knows_success else self._reward_metric
+        self.evidence = self._test(self._metric)
+        self._withheld = self._reason_to_withhold()
+        if self.match.has_repeats:
+            difference = self.match.difference(self._metric)
+            self.evidence = dataclasses.replace(self.evidence, difference=difference, interval=None)
+
+    def outcome(self, a: str, b: str, p_adjusted: float, alpha: float) -> Pair:
+        verdict, by_success = self._verdict(p_adjusted), self._metric == "success"
+        reward = self._test(self._reward_metric) if by_success else self.evidence
+        only_a, only_b = self.match.sole_successes() if by_success else ([], [])
+        return Pair(
+            **dict(_difference(self._metric, self.evidence)),
+            a=a,
+            b=b,
+            paired=self.match.paired,
+            episodes_compared=(len(self.match.a), len(self.match.b)),
+            p_adjusted=None if self.evidence.p_value is None else p_adjusted,
+            verdict=verdict,
+            withheld=self._withheld,
+            episodes_needed=self._episodes_needed(alpha) if verdict == "undecided" else None,
+            reward=_difference(self._reward_metric, reward),
+            only_a_succeeds=only_a,
+            only_b_succeeds=only_b,
+        )
+
+    def _verdict(self, p_adjusted: float) -> Verdict:
+        if self._withheld or not p_adjusted < ALPHA:
+            return "undecided"
+        return "b_better" if self.evidence.difference > 0 else "a_better"
+
+    def _episodes_needed(self, alpha: float) -> int | None:
+        needed = None if self._withheld or self._raced else self.evidence.episodes_needed(alpha)
+        return needed and max(needed, 2 * min(len(self.match.a), len(self.match.b)))
+
+    def _test(self, metric: Metric) -> Evidence:
+        if self._raced:
+            return self._test_at_any_stop(metric)
+        a, b = (
+            np.array([getattr(episode, metric) or 0 for episode in side], float)
+            for side in (self.match.a, self.match.b)
+        )
+        if metric == "success":
+            test = statistics.paired_success if self.match.paired else statistics.unpaired_success
+            return test(a.astype(bool), b.astype(bool))
+        test = statistics.paired_reward if self.match.paired else statistics.unpaired_reward
+        return test(a, b)
+
+    def _test_at_any_stop(self, metric: Metric) -> Evidence:
+        difference = self.match.difference(metric)
+        if metric != "success" or not self.match.paired:
+            return statistics.untested(difference)
+        only_a, only_b = self.match.sole_successes()
+        p_value = anytime_p_value(len(only_a), len(only_b))
+        return Evidence("anytime-valid", difference, None, p_value, 0)
+
+    def _reason_to_withhold(self) -> str | None:
+        found, matched = self.evidence, self.match
+        if matched.has_repeats and found.difference * matched.difference(self._metric) < 0:
+            return "episodes repeat, and the distinct ones point the other way"
+        if any(run.score.unsettled for run in self._runs):
+            return (
+                "some episodes ended in an error or a timeout, which may not be the policy's fault"
+            )
+        if self._raced and found.p_value is None:
+            return "a race stopped these runs, and only paired successes can be tested after that"
+        ahead = self._runs[1] if found.difference > 0 else self._runs[0]
+        if self._metric != "success" and ahead.score.not_ok:
+            return (
+                "the run with more reward has episodes that were cut short, which spares them costs"
+            )
+        return None
 
 
 def _success_ends_episodes(run: Run) -> bool:
@@ -148,31 +118,6 @@ def _success_ends_episodes(run: Run) -> bool:
     return run.manifest.config["stop_on_success"] or any(
         each.success_at_end and (each.num_steps or limit) < limit for each in run.episodes
     )
-
-
-def _evidence(matched: Match, metric: Metric, raced: bool) -> Evidence:
-    if raced:  # Only a test that holds at any stopping time may be used.
-        difference = matched.difference(metric)
-        if metric == "success" and matched.paired:
-            p_value = anytime_p_value(*matched.only_wins())
-            return Evidence("anytime-valid", difference, None, p_value, 0)
-        return statistics.untested(difference)
-    if metric == "success":
-        a, b = (np.array([bool(e.success) for e in side]) for side in (matched.a, matched.b))
-        return (statistics.paired_success if matched.paired else statistics.unpaired_success)(a, b)
-    a, b = (np.array([getattr(e, metric) or 0.0 for e in side]) for side in (matched.a, matched.b))
-    return (statistics.paired_reward if matched.paired else statistics.unpaired_reward)(a, b)
-
-
-def _withheld(runs: tuple[Run, Run], metric: Metric, found: Evidence) -> str | None:
-    if any({"error", "timeout"} & run.score.statuses.keys() for run in runs):
-        return "some episodes ended in an error or a timeout, which may not be the policy's fault"
-    if found.p_value is None and _raced(*runs):
-        return "a race stopped these runs, and only paired successes can be tested after that"
-    ahead = runs[int(found.difference > 0)]
-    if metric != "success" and ahead.score.statuses.keys() != {"ok"}:
-        return "the run with more reward has episodes that were cut short, which spares them costs"
-    return None
 
 
 def _difference(metric: Metric, found: Evidence) -> Difference:

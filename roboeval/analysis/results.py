@@ -5,23 +5,23 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from roboeval.store.files import Record
+from roboeval.store.score import Score
 from roboeval.store.timing import TimingSummary
 
 Metric = Literal["success", "reward", "max_reward"]
+Verdict = Literal["a_better", "b_better", "undecided"]
 
 
-class RunResult(Record):
+class _Origin(Record):
     label: str
     path: str
     step: int | None
-    episodes: int
-    successes: int | None
-    success_rate: float | None
-    success_ci95: tuple[float, float] | None
+
+
+class RunResult(Score, _Origin):
     success_rule: str | None
     avg_reward: float | None
     avg_max_reward: float | None
-    statuses: dict[str, int]
     stages: dict[int, float]
     """Where rewards are stages: the share of episodes whose best step reached each."""
     jerk: float | None
@@ -31,11 +31,6 @@ class RunResult(Record):
     """These four are means over episodes."""
     timing: TimingSummary | None
     timing_method: str | None
-
-    @property
-    def unsettled(self) -> int:
-        """Episodes that failed for a reason which may not be the policy's."""
-        return self.statuses.get("error", 0) + self.statuses.get("timeout", 0)
 
 
 class Difference(Record):
@@ -54,7 +49,7 @@ class Pair(Difference):
     paired: bool
     episodes_compared: tuple[int, int]
     p_adjusted: float | None
-    verdict: Literal["a_better", "b_better", "undecided"]
+    verdict: Verdict
     withheld: str | None
     """Why there can be no verdict, whatever the p-value."""
     episodes_needed: int | None
@@ -77,6 +72,6 @@ class Comparison(Record):
     @property
     def regressed(self) -> bool:
         """Whether a later run is worse or faultier than the first, or errors leave that unknown."""
-        first, *later = (run.statuses.get("ok", 0) / run.episodes for run in self.runs)
-        faults = any(share < first for share in later) or any(run.unsettled for run in self.runs)
+        first, *later = (run.not_ok / run.episodes for run in self.runs)
+        faults = any(share > first for share in later) or any(run.unsettled for run in self.runs)
         return faults or any(pair.verdict == "a_better" for pair in self.pairs)

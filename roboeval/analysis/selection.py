@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from roboeval.analysis.differences import differing, evaluation_of, setting_text
-from roboeval.errors import RunFolderError, suggest
+from roboeval.config.rollout import RUNS
+from roboeval.errors import RunFolderError
+from roboeval.messages import suggest
 from roboeval.store.reading import load_runs, readable_runs
 from roboeval.store.run import Run
 
-RUNS = Path("runs")
 RunSource = Run | str | os.PathLike[str]
 
 

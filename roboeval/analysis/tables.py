@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from roboeval.analysis.pairs import listed
 from roboeval.analysis.results import Comparison, Difference, Pair, RunResult
+from roboeval.messages import listed, percent_range
 from roboeval.store.score import describe_rule
 from roboeval.store.timing import PHASES
 
@@ -37,40 +38,41 @@ def tables(comparison: Comparison) -> list[Table]:
 
 
 def _result_rows(runs: list[RunResult]) -> list[list[str]]:
-    def row(name: str, value: Callable[[RunResult], float | None], share: bool) -> list[str]:
-        first, cells = value(runs[0]), []
-        for at, number in enumerate(map(value, runs)):
-            text = _ABSENT if number is None else f"{number:.1%}" if share else f"{number:.5g}"
-            if at and number is not None and first is not None:
-                text += f" ({_signed(number - first, share)})"
-            cells.append(text)
-        return [name, *cells]
+    def column(key: str) -> list[Any]:
+        return [getattr(run, key) for run in runs]
 
-    def text_row(name: str, text: Callable[[RunResult], object]) -> list[str]:
-        return [name, *(str(text(run) or _ABSENT) for run in runs)]
-
-    rows = [
-        text_row("episodes", lambda run: run.episodes),
-        text_row("successes", lambda run: run.successes is not None and str(run.successes)),
-        row("success rate", lambda run: run.success_rate, share=True),
-        text_row(
-            "95% interval", lambda r: r.success_ci95 and "{:.1%} to {:.1%}".format(*r.success_ci95)
-        ),
-        text_row("success rule", lambda run: run.success_rule and describe_rule(run.success_rule)),
-        text_row("not ok", lambda run: run.episodes - run.statuses.get("ok", 0)),
-        row("reward", lambda run: run.avg_reward, share=False),
-        row("max reward", lambda run: run.avg_max_reward, share=False),
-    ]
+    rows = {
+        "episodes": _texts(column("episodes")),
+        "successes": _texts(column("successes")),
+        "success rate": _with_changes(column("success_rate"), share=True),
+        "95% interval": _texts(column("success_ci95"), percent_range),
+        "success rule": _texts(column("success_rule"), describe_rule),
+        "not ok": _texts([count or None for count in column("not_ok")]),
+        "reward": _with_changes(column("avg_reward")),
+        "max reward": _with_changes(column("avg_max_reward")),
+    }
     for stage in runs[0].stages:
-        rows.append(row(f"reached stage {stage}", lambda r, s=stage: r.stages[s], share=True))  # type: ignore[misc]
-    rows += [
-        row("jerk", lambda run: run.jerk, share=False),
-        row("jump between chunks", lambda run: run.boundary_jump, share=False),
-        row("jump within chunks", lambda run: run.inner_jump, share=False),
-    ]
-    if any(run.starved_steps for run in runs):
-        rows.append(row("starved steps", lambda run: run.starved_steps, share=False))
-    return [each for each in rows if set(each[1:]) != {_ABSENT}]
+        shares = [run.stages[stage] for run in runs]
+        rows[f"reached stage {stage}"] = _with_changes(shares, share=True)
+    rows["jerk"] = _with_changes(column("jerk"))
+    rows["jump between chunks"] = _with_changes(column("boundary_jump"))
+    rows["jump within chunks"] = _with_changes(column("inner_jump"))
+    if any(column("starved_steps")):
+        rows["starved steps"] = _with_changes(column("starved_steps"))
+    return [[name, *cells] for name, cells in rows.items() if set(cells) != {_ABSENT}]
+
+
+def _texts(values: Sequence[Any], as_text: Callable[[Any], str] = str) -> list[str]:
+    return [_ABSENT if value is None else as_text(value) for value in values]
+
+
+def _with_changes(values: Sequence[float | None], share: bool = False) -> list[str]:
+    """Each number, and after the first its change from that."""
+    cells = _texts(values, "{:.1%}".format if share else "{:.5g}".format)
+    for at, value in enumerate(values[1:], start=1):
+        if value is not None and values[0] is not None:
+            cells[at] += f" ({_signed(value - values[0], share)})"
+    return cells
 
 
 def mean_ms(run: RunResult, group: str, phase: str) -> float | None:
@@ -95,25 +97,24 @@ def _setting(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if isinstance(value, list) and len(text) > 44:
         return f"{len(value)} values (#{hashlib.sha256(text.encode()).hexdigest()[:6]})"
-    is_hash = len(text) >= 40 and set(text[:40]) <= set("0123456789abcdef")
-    return text[:12] + "-dirty" * text.endswith("-dirty") if is_hash else text
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}", r"\1", text)  # A hash, or a commit.
 
 
 def _signed(change: float, share: bool) -> str:
     return f"{100 * change:+.1f}" if share else f"{change:+.4g}"
 
 
-class Verdict(NamedTuple):
+class Statement(NamedTuple):
     kind: str
     headline: str
     details: list[str]
 
 
-def verdicts(comparison: Comparison) -> list[Verdict]:
+def verdicts(comparison: Comparison) -> list[Statement]:
     return [_verdict(pair, adjusted=len(comparison.pairs) > 1) for pair in comparison.pairs]
 
 
-def _verdict(pair: Pair, adjusted: bool) -> Verdict:
+def _verdict(pair: Pair, adjusted: bool) -> Statement:
     headline = {
         "b_better": f"{pair.b} is better than {pair.a}",
         "a_better": f"{pair.b} is worse than {pair.a}",
@@ -135,13 +136,15 @@ def _verdict(pair: Pair, adjusted: bool) -> Verdict:
         details.append("no difference was seen; the interval says how large one could still be")
     for label, seeds in ((pair.a, pair.only_a_succeeds), (pair.b, pair.only_b_succeeds)):
         if seeds:
-            details.append(f"only {label} succeeds on seed{'s' * (len(seeds) > 1)} {listed(seeds)}")
-    return Verdict(pair.verdict, headline, details)
+            noun = "seeds" if len(seeds) > 1 else "seed"
+            details.append(f"only {label} succeeds on {noun} {listed(seeds)}")
+    return Statement(pair.verdict, headline, details)
 
 
 def _evidence(found: Difference) -> str:
     share = found.metric == "success"
-    text = f"{found.metric.replace('_', ' ')} {_signed(found.difference, share)}{' points' * share}"
+    unit = " points" if share else ""
+    text = f"{found.metric.replace('_', ' ')} {_signed(found.difference, share)}{unit}"
     if found.difference_ci95:
         low, high = (_signed(bound, share) for bound in found.difference_ci95)
         text += f" (95% interval {low} to {high})"

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from roboeval.errors import RunFolderError
+from roboeval.messages import counted
 
 
 def command(
@@ -46,6 +47,7 @@ def command(
     packed = archive(
         chosen, out, videos=not no_video, checkpoints=include_checkpoint, remove=remove
     )
-    print(f"{out}: {len(chosen)} runs, {packed.files} files, {size_text(out.stat().st_size)}")
+    size = size_text(out.stat().st_size)
+    print(f"{out}: {counted(len(chosen), 'run')}, {counted(packed.files, 'file')}, {size}")
     if remove:
         print(f"Verified it, and removed {packed.removed} files.")

@@ -9,7 +9,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
-from roboeval.errors import ConfigError, printable
+from roboeval.errors import ConfigError
+from roboeval.messages import printable
 
 log = logging.getLogger(__name__)
 

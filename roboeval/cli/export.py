@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Exit, Option
 
 from roboeval.cli import options as shared
-from roboeval.cli.parity import describe
 
 
 def command(
@@ -32,6 +31,7 @@ def command(
     Example:
       roboeval export --ckpt demo:step83124 -o policy.onnx
     """
+    from roboeval.cli.parity_text import describe_parity
     from roboeval.engine.request import make_request
     from roboeval.export.exporting import export
     from roboeval.export.verdict import Tolerance
@@ -43,7 +43,7 @@ def command(
     request = make_request(ckpt, config, options | backend | {"device": "cpu"})
     parity = export(request, out, None if no_parity else Tolerance(atol, rtol), episodes, optimize)
     if parity:
-        print(describe(parity))
+        print(describe_parity(parity))
     failed = parity is not None and not parity.passed
     print(f"{out} was not written." if failed else f"Wrote {out}.")
     raise Exit(failed)

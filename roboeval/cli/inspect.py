@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
 from roboeval.cli import options as shared
-from roboeval.errors import ConfigError, printable
+from roboeval.errors import ConfigError
+from roboeval.messages import printable
 
 
 def command(
@@ -24,7 +25,6 @@ def command(
       roboeval inspect demo:step83124
     """
     options = shared.given(locals(), leave_out=("ckpt", "config", "json"))
-    import yaml
     from pydantic_core import to_json
 
     from roboeval.engine.request import make_request
@@ -35,23 +35,25 @@ def command(
     if not isinstance(request.source, Checkpoint):
         raise ConfigError("A server doesn't describe its model, so there is nothing to inspect.")
     facts = inspect_checkpoint(request.source, request.config)
-    if json:
-        print(to_json(facts, indent=2).decode())
-        return
-    spec = facts.pop("spec")
+    print(to_json(facts, indent=2).decode() if json else _describe(facts))
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    import yaml
+
+    spec, lines = facts.pop("spec"), []
     for name, fact in facts.items():
-        lines = [f"{k}  {v}" for k, v in fact.items()] if isinstance(fact, dict) else [fact]
-        for position, line in enumerate(lines):
-            text = (
-                "not known until it runs"
-                if line is None
-                else f"{line:,}"
-                if isinstance(line, int)
-                else line
-            )
-            print(f"{'' if position else name:<11} {printable(text)}")
-    print(
-        "\n" + yaml.safe_dump({"policy": spec}, sort_keys=False, default_flow_style=None)
-        if spec
-        else "spec        none"
-    )
+        first, *rest = map(printable, _texts(fact))
+        lines += [f"{name:<11} {first}", *(f"{'':<11} {text}" for text in rest)]
+    if not spec:
+        return "\n".join([*lines, "spec        none"])
+    as_yaml = yaml.safe_dump({"policy": spec}, sort_keys=False, default_flow_style=None)
+    return "\n".join([*lines, "", as_yaml.rstrip()])
+
+
+def _texts(fact: Any) -> list[str]:
+    if isinstance(fact, dict):
+        return [f"{name}  {port}" for name, port in fact.items()]
+    if isinstance(fact, int):
+        return [f"{fact:,}"]
+    return [fact or "not known until it runs"]

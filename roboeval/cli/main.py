@@ -81,4 +81,6 @@ def main() -> None:
     # A job scheduler's SIGTERM is wound up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_freed_memory()
+    # A pipe on Windows can't take every character of a name.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run())

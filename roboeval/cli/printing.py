@@ -9,9 +9,11 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
+from roboeval.messages import percent_range
 from roboeval.store.manifest import Latency
 from roboeval.store.run import Run
 from roboeval.store.score import Score, describe_rule
+from roboeval.store.summary import RolloutSummary
 from roboeval.store.timing import PHASES, TimingSummary
 
 
@@ -20,7 +22,6 @@ def describe_run(run: Run) -> str:
     assert manifest is not None
     assert summary is not None
     config, provenance = manifest.config, manifest.provenance
-    rewards = summary.episode_rewards
     facts = {
         "checkpoint": f"{manifest.checkpoint.label} ({short_path(config['ckpt'])})",
         "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
@@ -28,15 +29,8 @@ def describe_run(run: Run) -> str:
         f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
         "latency": _latency(run, config),
         "success": _success(run.score, config["success_rule"]),
-        "not ok": ", ".join(
-            f"{n} {kind}" for kind, n in run.score.statuses.items() if kind != "ok"
-        ),
-        "reward": f"mean {summary.avg_reward:.6g}, from {min(rewards):.6g} to {max(rewards):.6g}"
-        + (
-            ""
-            if summary.avg_max_reward is None
-            else f"; best step {summary.avg_max_reward:.3g} on average"
-        ),
+        "not ok": run.score.faults,
+        "reward": _reward(summary),
     }
     phases = _phase_table(summary.timing_summary) + _percentiles(manifest.forward_step_ms)
     lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
@@ -46,6 +40,12 @@ def describe_run(run: Run) -> str:
 def short_path(path: str | Path) -> str:
     inside = Path(path).is_relative_to(Path.cwd())
     return os.path.relpath(path) if inside else str(path)
+
+
+def _reward(summary: RolloutSummary) -> str:
+    rewards, best = summary.episode_rewards, summary.avg_max_reward
+    text = f"mean {summary.avg_reward:.6g}, from {min(rewards):.6g} to {max(rewards):.6g}"
+    return text if best is None else f"{text}; best step {best:.3g} on average"
 
 
 def _latency(run: Run, config: dict[str, Any]) -> str:
@@ -72,7 +72,7 @@ def _success(score: Score, rule: str) -> str:
         return "unknown: the environment gives no success signal"
     interval = "no interval, as the episodes are identical"
     if score.success_ci95:
-        interval = "95% interval {:.1%} to {:.1%}".format(*score.success_ci95)
+        interval = f"95% interval {percent_range(score.success_ci95)}"
     rule = describe_rule(rule)
     return f"{score.successes}/{score.episodes} = {score.success_rate:.1%}, {interval} ({rule})"
 
@@ -80,13 +80,9 @@ def _success(score: Score, rule: str) -> str:
 def _phase_table(timing: TimingSummary) -> str:
     rows = []
     for phase in PHASES:
-        every, forward = (
-            getattr(phases, phase)
-            for phases in (timing.all_steps_ms, timing.model_forward_steps_ms)
-        )
-        rows.append(
-            [phase, every.mean, every.std, every.max, forward.mean, forward.std, forward.max]
-        )
+        every = getattr(timing.all_steps_ms, phase)
+        calls = getattr(timing.model_forward_steps_ms, phase)
+        rows.append([phase, every.mean, every.std, every.max, calls.mean, calls.std, calls.max])
     groups = (f"{timing.count} steps", f"{timing.model_forward_count} forward steps")
     headers = ["\nms", *(h for group in groups for h in (f"{group}\nmean", "\nstd", "\nmax"))]
     return tabulate(rows, headers, floatfmt=".3f", missingval="-")

@@ -86,4 +86,4 @@ def command(
 
     run = rollout(config=config, **options)
     print(describe_run(run))
-    raise Exit(any(episode.status != "ok" for episode in run.episodes))
+    raise Exit(run.score.not_ok > 0)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
-from roboeval.errors import ConfigError, printable
+from roboeval.errors import ConfigError
 
 if TYPE_CHECKING:
     from roboeval.store.run import Run
@@ -61,74 +61,40 @@ def command(
       roboeval sweep 'demo:*' --race --episodes 100 --workers auto
     """
     options = shared.given(locals(), leave_out=_OWN_FLAGS)
-    from roboeval.engine.execution import Crew
-    from roboeval.engine.request import results_folder
-    from roboeval.policy.checkpoint import Checkpoint
-    from roboeval.policy.lookup import find_checkpoints
-    from roboeval.sweep import race as racing
-    from roboeval.sweep import watch as watching
-    from roboeval.sweep.grid import Grid, parse_axes
-
     if watch and (race or len(checkpoints) > 1 or not Path(checkpoints[0]).is_dir()):
         raise ConfigError("--watch takes one training run's folder, and can't race.")
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
+    from roboeval.cli.sweep_text import describe_grid, describe_race
+    from roboeval.engine.crew import Crew
+    from roboeval.engine.request import results_folder
+    from roboeval.policy.checkpoint import Checkpoint
+    from roboeval.policy.lookup import find_checkpoints
+    from roboeval.sweep.grid import Grid, check_settings, parse_axes
+    from roboeval.sweep.race import run_race
+    from roboeval.sweep.watch import follow
+
     found = [] if watch else find_checkpoints(checkpoints, backend)
     folder = out or (Path(checkpoints[0]) if watch else results_folder(found[0])) / "sweep"
-    grid, runs, standing = Grid(config, options, parse_axes(vary or []), folder), {}, None
+    grid = Grid(config, options, parse_axes(vary or []), folder)
+    runs: dict[Cell, Run] = {}
     with Crew() as crew:
 
         def evaluate(*some: Checkpoint) -> None:
-            runs.update(
-                {cell: cell.run(crew, cell.request.config.episodes) for cell in grid.cells(some)}
-            )
-            if watch:
-                print(_table(runs, None), _write_report(runs, folder), sep="\n\n", flush=True)
+            cells = grid.cells(some)
+            check_settings(cells, crew)
+            runs.update({cell: cell.run(crew, cell.episodes) for cell in cells})
+            print(describe_grid(runs), _write_report(runs, folder), sep="\n\n", flush=True)
 
         if watch:
-            watching.watch(Path(checkpoints[0]), backend, evaluate, until_idle)
+            follow(Path(checkpoints[0]), backend, evaluate, until_idle)
         elif race:
-            cells = grid.cells(found)
-            if len(cells) < 2:
-                raise ConfigError("A race needs two checkpoints or settings at least.")
-            outcome = racing.race(cells, crew, cells[0].request.config.episodes, round_size)
-            runs, standing = outcome.runs, outcome.standing
+            outcome = run_race(grid.cells(found), crew, round_size)
+            runs = outcome.runs
+            print(describe_race(outcome), _write_report(runs, folder), sep="\n\n")
         else:
             evaluate(*found)
-    if not watch:
-        print(_table(runs, standing), _write_report(runs, folder), sep="\n\n")
-    raise Exit(any(run.score.statuses.keys() != {"ok"} for run in runs.values()))
-
-
-def _table(runs: Mapping[Cell, Run], standing: list[Cell] | None) -> str:
-    from tabulate import tabulate
-
-    rows = []
-    for cell, run in runs.items():
-        score = run.score
-        row = {
-            "": printable(cell.label),
-            "episodes": score.episodes,
-            "success": "-" if score.success_rate is None else f"{score.success_rate:.1%}",
-            "95% interval": "{:.1%} to {:.1%}".format(*score.success_ci95)
-            if score.success_ci95
-            else "-",
-            "reward": f"{run.avg_reward:.6g}",
-            "not ok": score.episodes - score.statuses.get("ok", 0),
-        }
-        if standing is not None:
-            del row["95% interval"]  # It assumes a number of episodes that was fixed beforehand.
-            row["race"] = (
-                "dropped" if cell not in standing else "tied" if standing[1:] else "winner"
-            )
-        rows.append(row)
-    table = tabulate(rows, "keys", disable_numparse=True)
-    if standing is None:
-        return table
-    names = ", ".join(printable(cell.label) for cell in standing)
-    used = sum(len(run.episodes) for run in runs.values())
-    ending = f"Still tied at the budget: {names}" if standing[1:] else f"{names} wins"
-    return f"{table}\n\n{ending}, after {used} episodes in all."
+    raise Exit(any(run.score.not_ok for run in runs.values()))
 
 
 def _write_report(runs: Mapping[Cell, Run], folder: Path) -> str:

@@ -16,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from roboeval.errors import ConfigError, suggest
+from roboeval.errors import ConfigError
+from roboeval.messages import suggest
 
 MAX_EPISODES = 100_000
 MAX_STEPS = 1_000_000

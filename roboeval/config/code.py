@@ -13,13 +13,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_line, suggest
+from roboeval.errors import ConfigError, RoboevalError, UserCodeError
+from roboeval.messages import first_line, suggest
 
 _code_folders: set[Path] = set()
 
 
 def names_a_file(reference: str) -> bool:
     return reference.rpartition(":")[0].endswith(".py")
+
+
+def file_in(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0])
 
 
 def anchored(reference: str, folder: Path) -> str:

@@ -31,9 +31,19 @@ def merged(*layers: Mapping[str, Any]) -> Layer:
     for layer in layers:
         for key, value in layer.items():
             below = result.get(key)
-            both = isinstance(value, Mapping) and isinstance(below, Mapping)
-            result[key] = merged(below, value) if both else value  # type: ignore[arg-type]
+            if isinstance(value, Mapping) and isinstance(below, Mapping):
+                value = merged(below, value)
+            result[key] = value
     return result
+
+
+def flattened(nested: Mapping[str, Any], prefix: str = "") -> Layer:
+    """With dotted keys."""
+    flat: Layer = {}
+    for key, value in nested.items():
+        name = f"{prefix}{key}"
+        flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
 
 
 def layer_from(source: ConfigSource, origin: str = "config") -> Layer:
@@ -68,19 +78,28 @@ def _read_layer(path: Path) -> Layer:
 
 def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
     layer = validated(RolloutConfig, data, origin).model_dump(exclude_unset=True)
+    _anchor_paths(layer, folder)
+    _add_implied_keys(layer)
+    return layer
+
+
+def _anchor_paths(layer: Layer, folder: Path) -> None:
     policy = layer.get("policy", {})
     for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
         if section.get(key):
             section[key] = anchored(section[key], folder)
-    # What one key implies for another is said here, so that it wins over the layers below.
+    if policy.get("statistics") and (folder / policy["statistics"]).is_file():
+        policy["statistics"] = str(folder / policy["statistics"])  # Else it is beside the weights.
+
+
+def _add_implied_keys(layer: Layer) -> None:
+    """What one key implies for another must win over the layers below, as the key itself does."""
+    policy = layer.get("policy", {})
     for key in ("env", "action_steps", "ensemble_decay"):
         if policy.get(key) is not None and layer.get(key) is None:
             layer[key] = policy[key]
     for key, opposite in (("deterministic", "stochastic"), ("stochastic", "deterministic")):
         if layer.get(key):
             layer[opposite] = False
-    if policy.get("statistics") and (folder / policy["statistics"]).is_file():
-        policy["statistics"] = str(folder / policy["statistics"])  # Else it is beside the weights.
     if layer.get("camera"):
         layer.setdefault("no_video", False)
-    return layer

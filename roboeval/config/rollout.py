@@ -18,8 +18,12 @@ from roboeval.config.base import (
     Names,
     Size,
 )
+from roboeval.config.code import file_in, names_a_file
 from roboeval.config.perturbation import Perturbation
 from roboeval.config.policy_spec import PolicySpec
+
+RUNS = Path("runs")
+"""Where checkpoints and runs are looked up by name, and where results go."""
 
 VideoQuality = Literal["auto", "fast", "native", "high"]
 
@@ -123,3 +127,9 @@ class RolloutConfig(Frozen):
     @property
     def filmed(self) -> tuple[str, ...]:
         return () if self.no_video else self.camera
+
+    @property
+    def code_files(self) -> dict[str, Path]:
+        """The user's Python files that it names, by key."""
+        references = {"env": self.env, "policy.factory": self.policy.factory}
+        return {key: file_in(ref) for key, ref in references.items() if ref and names_a_file(ref)}

@@ -10,7 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from roboeval.errors import RoboevalError, first_line
+from roboeval.errors import RoboevalError
+from roboeval.messages import first_line
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint
 from roboeval.policy.cuda import gpu_count
 

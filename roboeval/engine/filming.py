@@ -20,10 +20,9 @@ def check_filming(env: Env, config: RolloutConfig) -> None:
     """Fail now, not after the episodes, if there is no way to make the videos."""
     if config.filmed:
         ffmpeg_path()
+        size = (16, 16) if isinstance(env, Replayable) else config.video_size
         with users_code("Drawing a frame"):
-            env.render(
-                config.filmed[0], (16, 16) if isinstance(env, Replayable) else config.video_size
-            )
+            env.render(config.filmed[0], size)
 
 
 def _files(folder: Path, cameras: Sequence[str]) -> dict[str, Path]:

@@ -23,6 +23,7 @@ class Plan:
     folder: Path
     env: EnvSpec
     gives_success: bool
+    replayable: bool
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Any
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.lanes import Lane, LostWorkerError
 from roboeval.engine.trace import Trace
-from roboeval.errors import EnvError, RenderError, RoboevalError, TimedOutError, first_line
+from roboeval.errors import EnvError, RenderError, RoboevalError, TimedOutError
+from roboeval.messages import first_line
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import read_record
@@ -29,8 +30,9 @@ class _Slot:
     lane: Lane
     loaded: set[Kind] = field(default_factory=set)
     future: Future[Any] | None = None
-    task: Job | Kind = "episodes"
-    """A job, or the kind of job that the lane is loading for."""
+    kind: Kind = "episodes"
+    job: Job | None = None
+    """None while the lane is loading for that kind of job."""
     deadline: float = math.inf
     failed_loads: int = 0
 
@@ -55,10 +57,8 @@ class Pool:
         """The episodes go on without their videos."""
 
     def unfinished(self, kind: Kind) -> bool:
-        running = (slot.task for slot in self._slots if slot.future)
-        return bool(self.queues[kind]) or any(
-            isinstance(t, Job) and t.kind == kind for t in running
-        )
+        running = [slot.job.kind for slot in self._slots if slot.future and slot.job]
+        return bool(self.queues[kind]) or kind in running
 
     def turn(self, *, block: bool) -> None:
         """Give work to the idle lanes, and collect from those that are done."""
@@ -84,53 +84,56 @@ class Pool:
             kind = next((kind for kind, queue in self.queues.items() if queue), None)
             if slot.future or kind is None:
                 continue
-            slot.deadline = math.inf
+            slot.kind, slot.job, slot.deadline = kind, None, math.inf
             if kind not in slot.loaded:
-                slot.task, slot.future = kind, slot.lane.load(self._plan, kind)
+                slot.future = slot.lane.load(self._plan, kind)
                 continue
-            slot.task = job = self.queues[kind].popleft()
-            slot.future = slot.lane.do(self._plan, job)
+            slot.job = self.queues[kind].popleft()
+            slot.future = slot.lane.do(self._plan, slot.job)
             if kind == "episodes" and self._plan.config.episode_timeout:
                 slot.deadline = time.monotonic() + self._plan.config.episode_timeout
 
     def _collect(self, slot: _Slot, future: Future[Any]) -> None:
-        task, slot.future = slot.task, None
+        slot.future = None
         try:
             result = slot.lane.result(self._plan, future)
         except LostWorkerError as error:
             self._replace(slot, EnvError(f"Its worker died ({error})."), slot.lane.attempts)
         except Exception as error:
-            if (task.kind if isinstance(task, Job) else task) == "video":
+            if slot.kind == "video":
                 self.fail_videos(RenderError(first_line(error)))
             elif isinstance(error, RoboevalError):
                 raise
             else:
                 raise EnvError(f"A worker failed: {error!r}") from error
         else:
-            if not isinstance(task, Job):
-                slot.loaded.add(task)
-                slot.failed_loads, self.provenance = 0, self.provenance or result
-            elif task.kind == "video":
-                self._on_video(task.indices[0])
-            else:
-                for episode in result:
-                    self._on_episode(episode)
+            self._accept(slot, result)
+
+    def _accept(self, slot: _Slot, result: Any) -> None:
+        if slot.job is None:
+            slot.loaded.add(slot.kind)
+            slot.failed_loads, self.provenance = 0, self.provenance or result
+        elif slot.kind == "video":
+            self._on_video(slot.job.indices[0])
+        else:
+            for episode in result:
+                self._on_episode(episode)
 
     def _replace(self, slot: _Slot, failure: RoboevalError, attempts: int) -> None:
-        task, slot.future = slot.task, None
+        job, slot.future = slot.job, None
         slot.lane.kill()
         slot.loaded.clear()
-        if not isinstance(task, Job):
+        if job is None:
             slot.failed_loads += 1
             if slot.failed_loads == _MOST_FAILED_LOADS:
                 raise EnvError(f"Workers keep dying as they load. {failure} Try fewer --workers.")
-        elif task.kind == "episodes":
-            for index in task.indices:
-                self._salvage(index, task, failure, attempts)
-        elif task.attempt < attempts:
-            self.queues["video"].append(Job("video", task.indices, task.attempt + 1))
+        elif job.kind == "episodes":
+            for index in job.indices:
+                self._salvage(index, job, failure, attempts)
+        elif job.attempt < attempts:
+            self.queues["video"].append(Job("video", job.indices, job.attempt + 1))
         else:
-            self.fail_videos(RenderError(f"Filming episode {task.indices[0]} failed. {failure}"))
+            self.fail_videos(RenderError(f"Filming episode {job.indices[0]} failed. {failure}"))
 
     def _salvage(self, index: int, job: Job, failure: RoboevalError, attempts: int) -> None:
         plan = self._plan
@@ -143,6 +146,5 @@ class Pool:
             self.queues["episodes"].append(Job("episodes", (index,), job.attempt + 1))
         else:
             folder = layout.fresh_episode_folder(plan.folder, index)
-            self._on_episode(
-                Trace(index, plan.config, plan.gives_success).save(folder, plan.env, failure)
-            )
+            empty = Trace(index, plan.config, plan.gives_success)
+            self._on_episode(empty.save(folder, plan.env, failure))

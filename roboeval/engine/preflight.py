@@ -18,7 +18,8 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.driver import call_model
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
+from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError
+from roboeval.messages import suggest
 from roboeval.policy.actions import ActionDecoder, is_scores
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs

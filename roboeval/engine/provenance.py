@@ -9,7 +9,6 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from roboeval.config.code import names_a_file
 from roboeval.engine.rig import Rig
 from roboeval.engine.threads import usable_cores
 from roboeval.sim import gl
@@ -26,14 +25,11 @@ _PACKAGES = (
 def provenance_of(rig: Rig) -> Provenance:
     config, model, simulation = rig.config, rig.policy.info, simulation_of(rig.env)
     draws = config.filmed or config.policy.cameras
-    code = {"env": config.env, "policy.factory": config.policy.factory}
     return Provenance(
         command=sys.argv,
         git_commit=_git_commit(),
         model_hash=simulation.model_hash() if simulation else None,
-        code_sha256={
-            key: _file_hash(ref) for key, ref in code.items() if ref and names_a_file(ref)
-        },
+        code_sha256={key: sha256_of(file) for key, file in config.code_files.items()},
         packages=_versions(),
         platform=platform.platform(terse=True),
         cpu=f"{_cpu_name()} x {usable_cores()}",
@@ -43,10 +39,6 @@ def provenance_of(rig: Rig) -> Provenance:
         backend_details=dict(model.details),
         threads=rig.threads,
     )
-
-
-def _file_hash(reference: str) -> str:
-    return sha256_of(Path(reference.rpartition(":")[0]))
 
 
 def _versions() -> dict[str, str]:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from roboeval.config.base import validated
-from roboeval.config.layers import ConfigSource, layer_from, merged, training_run_config
-from roboeval.config.rollout import RolloutConfig
+from roboeval.config.layers import ConfigSource, Layer, layer_from, merged, training_run_config
+from roboeval.config.rollout import RUNS, RolloutConfig
 from roboeval.engine.resume import with_stored_config
 from roboeval.errors import ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
-from roboeval.policy.lookup import RUNS, find_checkpoint
+from roboeval.policy.lookup import find_checkpoint
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import CheckpointRecord
 
@@ -32,6 +34,9 @@ class Request:
     @property
     def is_live(self) -> bool:
         return not isinstance(self.source, Checkpoint | Server)
+
+    def changed(self, **options: Any) -> Request:
+        return dataclasses.replace(self, config=self.config.model_copy(update=options))
 
     def record(self) -> CheckpointRecord:
         source = self.source
@@ -76,18 +81,20 @@ def make_request(
         return Request(ckpt, validated(RolloutConfig, asked | {"ckpt": None}, "Bad options"))
     if not asked.get("ckpt"):
         raise ConfigError("Say which checkpoint to run: --ckpt NAME_OR_PATH.")
-
     if asked["ckpt"].startswith(("ws://", "wss://")):
         return Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
-    checkpoint = find_checkpoint(asked["ckpt"], asked.get("backend"))
-    if not (checkpoint.is_demo or asked.get("resume")) and (
-        shared := training_run_config(checkpoint.path)
-    ):
+    return _checkpoint_request(asked, say)
+
+
+def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
+    backend = asked.get("backend")
+    checkpoint = find_checkpoint(asked["ckpt"], backend)
+    takes_shared = not (checkpoint.is_demo or asked.get("resume"))
+    if takes_shared and (shared := training_run_config(checkpoint.path)):
         say("config      %s", shared)
-        backend_asked = asked.get("backend")
         asked = merged(layer_from(shared), asked)
-        if asked.get("backend") != backend_asked:
+        if asked.get("backend") != backend:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
     say("checkpoint  %s", checkpoint.reference)
-    asked |= {"ckpt": checkpoint.reference}
+    asked = asked | {"ckpt": checkpoint.reference}
     return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))

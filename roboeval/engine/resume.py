@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from roboeval.config.base import validated
 from roboeval.config.layers import Layer, merged
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.jobs import Plan
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
-from roboeval.store.episode import Episode
+from roboeval.store.episode import UNSETTLED, Episode
 from roboeval.store.manifest import Manifest, read_manifest
 
 HOW_NOT_WHAT = ("workers", "ray", "gpus_per_worker", "episode_timeout", "trust_checkpoint")
 _MAY_CHANGE = ("ckpt", "episodes", "resume", "out", *HOW_NOT_WHAT)
+_SURROUNDINGS = ("cpu", "device", "gl_renderer", "packages", "beside_loop")
 
 
 def with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
@@ -38,35 +40,41 @@ def with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
 
 def check_same_run(before: Manifest, now: Manifest) -> list[str]:
     """Refuse what would change results, and return warnings about what might."""
-    stored = validated(RolloutConfig, before.config, layout.MANIFEST).model_dump(mode="json")
-    changed = [
-        f"{key} was {stored[key]}" if key != "policy" else "the policy's spec"
-        for key, value in now.config.items()
-        if key not in _MAY_CHANGE and _plain(value) != _plain(stored[key])
-    ]
-    hashes = [
-        (each.checkpoint.sha256, sorted(each.checkpoint.companions.values()))
-        for each in (before, now)
-    ]
-    if hashes[0] != hashes[1] or (
-        not now.checkpoint.sha256 and stored["ckpt"] != now.config["ckpt"]
-    ):
-        changed.append("the checkpoint")
-    old, new = before.provenance, now.provenance
-    changed += ["the MuJoCo model or version"] * (old.model_hash != new.model_hash)
-    changed += [
-        f"the code of {k}" for k, v in new.code_sha256.items() if old.code_sha256.get(k) != v
-    ]
-    if changed:
+    if changed := [*_changed_options(before, now), *_changed_files(before, now)]:
         raise ConfigError(
             f"This would no longer be the same run. What differs: {'; '.join(changed)}. "
             "Undo that, or start a new run."
         )
-    if now.config["episodes"] < stored["episodes"]:
-        raise ConfigError(f"The run has {stored['episodes']} episodes, and can only be extended.")
-    others = ("cpu", "device", "gl_renderer", "packages", "beside_loop")
-    moved = [name for name in others if getattr(old, name) != getattr(new, name)]
+    if now.config["episodes"] < (planned := before.config["episodes"]):
+        raise ConfigError(f"The run has {planned} episodes, and can only be extended.")
+    old, new = before.provenance, now.provenance
+    moved = [name for name in _SURROUNDINGS if getattr(old, name) != getattr(new, name)]
     return [f"It was resumed with another {', '.join(moved)}."] if moved else []
+
+
+def _changed_options(before: Manifest, now: Manifest) -> Iterator[str]:
+    # Validating gives the keys that an older release didn't store their defaults.
+    stored = validated(RolloutConfig, before.config, layout.MANIFEST).model_dump(mode="json")
+    for key, value in now.config.items():
+        if key not in _MAY_CHANGE and _plain(value) != _plain(stored[key]):
+            yield "the policy's spec" if key == "policy" else f"{key} was {stored[key]}"
+
+
+def _changed_files(before: Manifest, now: Manifest) -> Iterator[str]:
+    if _checkpoint_identity(before) != _checkpoint_identity(now):
+        yield "the checkpoint"
+    old, new = before.provenance, now.provenance
+    if old.model_hash != new.model_hash:
+        yield "the MuJoCo model or version"
+    for key, sha256 in new.code_sha256.items():
+        if old.code_sha256.get(key) != sha256:
+            yield f"the code of {key}"
+
+
+def _checkpoint_identity(manifest: Manifest) -> object:
+    """A file may move. A server has only its address."""
+    record = manifest.checkpoint
+    return record.sha256 or manifest.config["ckpt"], sorted(record.companions.values())
 
 
 def _plain(value: Any) -> Any:
@@ -74,22 +82,18 @@ def _plain(value: Any) -> Any:
     return value | {"env": None} if isinstance(value, dict) and "inputs" in value else value
 
 
-def remaining(
-    folder: Path, config: RolloutConfig, episodes: Sequence[Episode], replayed: bool
-) -> tuple[list[int], list[int]]:
+def remaining(plan: Plan, episodes: Sequence[Episode]) -> tuple[list[int], list[int]]:
     """The episodes to run, and the others to film. What is unfinished is cleared away."""
+    folder, config = plan.folder, plan.config
 
     def unfilmed(episode: Episode) -> bool:
         inside = folder / layout.episode_name(episode.index)
         there = ((inside / layout.video_name(camera)).is_file() for camera in config.filmed)
         return bool(episode.num_steps) and not all(there)
 
-    # Without snapshots, the only way to a lost video is to run its episode again.
-    settled = [
-        e
-        for e in episodes
-        if e.status not in ("error", "timeout") and (replayed or not unfilmed(e))
-    ]
+    settled = [episode for episode in episodes if episode.status not in UNSETTLED]
+    if not plan.replayable:  # The only way to a lost video is to run its episode again.
+        settled = [episode for episode in settled if not unfilmed(episode)]
     indices = sorted(set(range(config.episodes)) - {episode.index for episode in settled})
     for partial in [*folder.glob(".*.partial"), *folder.glob("ep*/.*.partial")]:
         partial.unlink(missing_ok=True)

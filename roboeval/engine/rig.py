@@ -18,6 +18,7 @@ from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_gl
 from roboeval.engine.trace import Trace
 from roboeval.errors import ConfigError
 from roboeval.policy.actions import ActionDecoder
+from roboeval.policy.cuda import release_cached_memory
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
@@ -45,12 +46,7 @@ class Rig:
             else:
                 self.policy = stack.enter_context(closing(open_policy(source, config)))
             self.threads[self.policy.info.backend] = count
-            name = config.env or self.policy.spec.env
-            if name is None:
-                raise ConfigError(
-                    "The checkpoint doesn't say which environment it is for. Give --env: "
-                    "demo-transfer, a Gymnasium id or file.py:Class."
-                )
+            name = _env_name(config, self.policy)
             self.env = stack.enter_context(closing(make_env(name, config.env_kwargs)))
             preflight.check_cameras(config.filmed, self.env.spec)
             self.policy.spec = fit_inputs(self.policy.spec, self.policy.info, self.env.spec)
@@ -65,17 +61,12 @@ class Rig:
     def run(
         self, run_folder: Path, indices: Iterable[int], on_episode: Callable[[Episode], None]
     ) -> None:
-        episodes = (self._episode(run_folder, index, on_episode) for index in indices)
+        episodes = (self.episode(run_folder, index, on_episode) for index in indices)
         drive(self.policy, episodes, self.config.batch_size)
 
-    def close(self) -> None:
-        self._cleanup.close()
-        self.policy = None  # type: ignore[assignment]  # Frees its memory for the workers.
-
-    def _episode(
-        self, run_folder: Path, index: int, on_episode: Callable[[Episode], None]
-    ) -> Calls:
-        env, config = self._idle_envs.pop() if self._idle_envs else self._another_env(), self.config
+    def episode(self, run_folder: Path, index: int, on_episode: Callable[[Episode], None]) -> Calls:
+        config = self.config
+        env = self._idle_envs.pop() if self._idle_envs else self._another_env()
         folder = layout.fresh_episode_folder(run_folder, index)
         trace, failure = Trace(index, config, self.warm_up.gives_success), None
         with closing(LiveFilm(env, folder, config)) as film:
@@ -90,6 +81,11 @@ class Rig:
             on_episode(trace.save(folder, env.spec, failure))
             film.raise_any_failure()
         self._idle_envs.append(env)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        vars(self).pop("policy", None)  # The workers need its memory.
+        release_cached_memory()
 
     def _another_env(self) -> Env:
         env = make_env(self.config.env or "", self.config.env_kwargs)
@@ -122,3 +118,12 @@ class Rig:
         for data in unwatched_data(env):
             trace.after_step.append(partial(check_stable, data.warning.number))
         return seen
+
+
+def _env_name(config: RolloutConfig, policy: Backend) -> str:
+    if name := config.env or policy.spec.env:
+        return name
+    raise ConfigError(
+        "The checkpoint doesn't say which environment it is for. Give --env: "
+        "demo-transfer, a Gymnasium id or file.py:Class."
+    )

@@ -24,8 +24,9 @@ Parcel = dict[str, bytes]
 
 def pack(plan: Plan) -> Parcel:
     source, config = plan.source, plan.config
-    references = [config.env, config.policy.factory, config.ckpt]
-    folders = {Path(r.rpartition(":")[0]).parent for r in references if r and names_a_file(r)}
+    folders = {file.parent for file in config.code_files.values()}
+    if isinstance(source, Checkpoint) and source.factory:
+        folders.add(source.path.parent)
     code = {file for folder in folders for file in _code_in(folder)}
     weights = [source.path, *source.companions] if isinstance(source, Checkpoint) else []
     return {_rootless(file): file.read_bytes() for file in {*code, *weights}}
@@ -38,9 +39,8 @@ def _code_in(folder: Path) -> Iterator[Path]:
             subfolders.clear()
             continue
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        for file in (
-            Path(inner, name) for name in names if name.lower().endswith(_CODE_AND_ASSETS)
-        ):
+        files = [Path(inner, name) for name in names if name.lower().endswith(_CODE_AND_ASSETS)]
+        for file in files:
             size += file.stat().st_size
             if size > MAX_CODE_BYTES:
                 raise ConfigError(
@@ -61,11 +61,9 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
         (root / name).write_bytes(content)
 
     def moved(reference: str | None) -> str | None:
-        return (
-            str(root / _rootless(Path(reference)))
-            if reference and names_a_file(reference)
-            else reference
-        )
+        if reference and names_a_file(reference):
+            return str(root / _rootless(Path(reference)))
+        return reference
 
     source, config = plan.source, plan.config
     if isinstance(source, Checkpoint):

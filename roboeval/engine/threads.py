@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import loky
+
 from roboeval.config.rollout import RolloutConfig
 
 _MOST_THREADS = 8
@@ -21,7 +23,8 @@ _OTHER_CAPS = (
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within the process's affinity, and a container's quota."""
+    return int(loky.cpu_count())
 
 
 def with_counts(config: RolloutConfig, cores: int) -> RolloutConfig:

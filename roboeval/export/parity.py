@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from collections.abc import Mapping
 from contextlib import closing
-from pathlib import Path
 
-import numpy as np
-
-from roboeval.analysis.comparison import compare_runs
-from roboeval.analysis.results import Comparison
 from roboeval.config.policy_spec import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.execution import Crew
 from roboeval.engine.request import Request
-from roboeval.engine.runner import run_request
 from roboeval.errors import ConfigError
-from roboeval.export.findings import ClosedLoop, Parity, Side
+from roboeval.export.closed_loop import compare_episodes
+from roboeval.export.findings import Parity, Side
 from roboeval.export.open_loop import compare_outputs, input_names
-from roboeval.export.subject import Subject
-from roboeval.export.verdict import SIDES, Tolerance, Verdict
+from roboeval.export.subject import Subject, row_count
+from roboeval.export.verdict import Tolerance, Verdict
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inspection import count_parameters
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Arrays, Backend, Port
-from roboeval.store import layout
-from roboeval.store.episode import read_trajectory
-from roboeval.store.run import Run
 
 log = logging.getLogger(__name__)
 
-_SHARED_KEYS = ("env", "env_kwargs", "seed", "max_steps", "action_steps", "stop_on_success")
-_NEGLIGIBLE_REWARD = 1e-3
-"""As a share of the reward. Rounding can shift every episode the same way, by next to nothing."""
+_SHARED_KEYS = {
+    *("env", "env_kwargs", "seed", "max_steps", "action_steps", "stop_on_success"),
+    *("success_rule", "threads", "latency_ms", "ensemble_decay"),
+}
+"""The second model is run with the first's."""
 
 
 def check_parity(
@@ -43,11 +35,8 @@ def check_parity(
     checkpoint = b.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be checked for parity.")
-    shared = a.config.model_dump(
-        include={*_SHARED_KEYS, "success_rule", "threads", "latency_ms", "ensemble_decay"}
-    )
-    config = b.config.model_copy(update=shared | {"no_video": True})
-    log.info("giving both models the same %d inputs", len(next(iter(rows.values()))))
+    config = b.changed(**a.config.model_dump(include=_SHARED_KEYS), no_video=True).config
+    log.info("giving both models the same %d inputs", row_count(rows))
     with closing(open_policy(checkpoint, config)) as policy:
         verdict = compare_outputs(a, policy, rows, tolerance)
         sides = _side(a.policy, a.checkpoint), _side(policy, checkpoint)
@@ -56,19 +45,15 @@ def check_parity(
     closed_loop = None
     if a.rig is None:
         verdict.notes.append("There is no environment, so no episodes were run. Give --env.")
-    elif (
-        episodes
-        and all(error.max_abs_error is not None for error in verdict.errors)
-        and verdict.errors
-    ):
+    elif episodes and verdict.all_measured:
         requests = Request(a.checkpoint, a.config), Request(checkpoint, config)
-        closed_loop = _closed_loop(requests, episodes, tolerance, verdict)
+        closed_loop = compare_episodes(requests, episodes, tolerance, verdict)
     return Parity(
         passed=not verdict.failures,
         a=sides[0],
         b=sides[1],
         inputs={name: str(Port((None, *v.shape[1:]), v.dtype.name)) for name, v in rows.items()},
-        rows=len(next(iter(rows.values()))),
+        rows=row_count(rows),
         recorded=a.rig is not None,
         open_loop=verdict.errors,
         closed_loop=closed_loop,
@@ -121,54 +106,6 @@ def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) ->
         if theirs := b.inputs.get(other):
             # Some are filled in only when a spec meets its environment.
             unsettled = {"dtype", "shape", "previous_output", *(() if theirs.sources else SOURCES)}
-            ours = a.inputs[name].model_dump(exclude=unsettled)
-            found += [
-                f"{name}.{key}"
-                for key, v in theirs.model_dump(exclude=unsettled).items()
-                if v != ours[key]
-            ]
+            first, second = (s.model_dump(exclude=unsettled) for s in (a.inputs[name], theirs))
+            found += [f"{name}.{key}" for key in first if first[key] != second[key]]
     return found
-
-
-def _closed_loop(
-    requests: tuple[Request, Request], episodes: int, tolerance: Tolerance, verdict: Verdict
-) -> ClosedLoop:
-    with tempfile.TemporaryDirectory() as scratch, Crew() as crew:
-        runs = []
-        for side, request in zip(SIDES, requests, strict=True):
-            log.info("running %d episodes with the %s model", episodes, side)
-            changes = {"episodes": episodes, "out": Path(scratch, side), "workers": 1}
-            runs.append(
-                run_request(
-                    Request(request.source, request.config.model_copy(update=changes)), crew
-                )
-            )
-        comparison = compare_runs(runs, None, labels=SIDES)
-        partings = {e.seed or 0: _parting(runs, e.index, tolerance) for e in runs[0].episodes}
-    for side, run in zip(SIDES, runs, strict=True):
-        faulty = [e for e in run.episodes if e.status in ("invalid_action", "error", "timeout")]
-        if faulty:
-            verdict.failures.append(
-                f"With the {side} model, on seed {faulty[0].seed}: {faulty[0].error}"
-            )
-    if any(step is not None for step in partings.values()):
-        verdict.failures += _closed_loop_failures(comparison)
-    return ClosedLoop(comparison=comparison, first_parting_step=partings)
-
-
-def _parting(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:
-    a, b = (read_trajectory(run.path / layout.episode_name(index))["action"] for run in runs)
-    shared = min(len(a), len(b))
-    apart = np.flatnonzero(tolerance.exceeded(a[:shared], b[:shared]).any(axis=1))
-    return int(apart[0]) if len(apart) else None if len(a) == len(b) else shared
-
-
-def _closed_loop_failures(comparison: Comparison) -> list[str]:
-    """Chaotic tasks drift apart from rounding alone, so only the statistics can fail them."""
-    first, pair = comparison.runs[0], comparison.pairs[0]
-    tiny = pair.metric != "success" and abs(pair.difference) < _NEGLIGIBLE_REWARD * abs(
-        first.avg_reward or 0
-    )
-    if pair.verdict != "undecided" and not tiny:
-        return [f"Their episodes differ significantly in {pair.metric} (p = {pair.p_value:.2g})."]
-    return []

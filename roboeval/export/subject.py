@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +13,7 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request
 from roboeval.engine.rig import Rig
 from roboeval.errors import ConfigError
+from roboeval.export.recording import recorded_rows
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Arrays, Backend, Port
@@ -23,8 +21,6 @@ from roboeval.policy.protocol import Arrays, Backend, Port
 NOISE_PREFIX = "sampling_noise_"
 """Of the inputs that stand for the random numbers which a torch model drew by itself."""
 ROWS = 16
-_FIRST_CALLS = 3
-"""Of each recorded episode. They hold the padded histories."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Subject:
 
     def rows(self) -> dict[str, np.ndarray]:
         """A batch of inputs, from real episodes if there is an environment."""
-        return _recorded(self.rig) if self.rig else self.seeded_rows(ROWS)
+        return recorded_rows(self.rig, ROWS) if self.rig else self.seeded_rows(ROWS)
 
     def seeded_rows(self, count: int) -> dict[str, np.ndarray]:
         specs, ports = self.policy.spec.inputs, self.policy.info.inputs or {}
@@ -65,31 +61,8 @@ def open_subject(request: Request) -> Iterator[Subject]:
             yield Subject(checkpoint, policy, rig.config, rig)
 
 
-def _recorded(rig: Rig) -> dict[str, np.ndarray]:
-    """The first calls of two episodes, and a random sample of the rest."""
-    firsts: list[Arrays] = []
-    sample: list[tuple[float, Arrays]] = []
-    rng, calls = np.random.default_rng(0), [0]
-    to_device = rig.policy.to_device
-
-    def recording(inputs: Arrays) -> Any:
-        calls[0] += 1
-        copies = {name: value.copy() for name, value in inputs.items()}
-        if calls[0] <= _FIRST_CALLS:
-            firsts.append(copies)
-        else:
-            sample.append((rng.random(), copies))
-            sample[:] = sorted(sample, key=lambda item: item[0])[: ROWS - 2 * _FIRST_CALLS]
-        return to_device(inputs)
-
-    rig.policy.to_device = recording  # type: ignore[method-assign]
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            rig.run(Path(folder), range(2), lambda _: calls.__setitem__(0, 0))
-    finally:
-        del rig.policy.to_device
-    rows = [*firsts, *(inputs for _, inputs in sample)]
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+def row_count(rows: Arrays) -> int:
+    return len(next(iter(rows.values())))
 
 
 def is_mask(name: str, spec: InputSpec | None) -> bool:
@@ -118,7 +91,7 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
         return tuple(axis or 1 for axis in port.shape[1:])
     step = spec.shape or spec.noise
     if size := spec.resize or spec.size:
-        cameras = (len(spec.cameras),) * isinstance(spec.camera, tuple)
+        cameras = (len(spec.camera),) if isinstance(spec.camera, tuple) else ()
         step = (*cameras, *((3, *size[::-1]) if spec.layout == "chw" else (*size[::-1], 3)))
     elif step is None and (spec.step_index or spec.padding_mask or spec.return_to_go is not None):
         step = () if spec.return_to_go is None else (1,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.export.findings import OutputError
+from roboeval.export.subject import ROWS
+from roboeval.messages import listed
 from roboeval.policy.protocol import Arrays
 
 BATCH_SIZES = (1, 4)
@@ -16,6 +19,20 @@ SIDES = ("first", "second")
 
 Results = dict[int, list[dict[str, np.ndarray]]]
 """By batch size, each side's outputs for all the rows."""
+
+
+class OutputPair(NamedTuple):
+    """The two models' names for one output."""
+
+    a: str
+    b: str
+
+    @property
+    def name(self) -> str:
+        return self.a if self.a == self.b else f"{self.a} / {self.b}"
+
+    def values(self, sides: Sequence[Arrays]) -> list[np.ndarray]:
+        return [sides[0][self.a], sides[1][self.b]]
 
 
 class Tolerance(NamedTuple):
@@ -31,6 +48,11 @@ class Verdict:
     errors: list[OutputError] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def all_measured(self) -> bool:
+        """Whether both models gave finite outputs of the same shapes."""
+        return bool(self.errors) and all(each.max_abs_error is not None for each in self.errors)
 
 
 def without_padding(results: Results, spec: PolicySpec, rows: Arrays, verdict: Verdict) -> Results:
@@ -60,20 +82,15 @@ def non_finite(name: str, values: list[np.ndarray], masks: Arrays) -> str | None
         return None
     rows = sorted({*bad[0].tolist(), *bad[1].tolist()})
     where = "both models" if len(sides) == 2 else f"the {sides[0]} model only"
-    said = f"'{name}' isn't finite in {where}, in rows {_listed(rows)}."
+    said = f"'{name}' isn't finite in {where}, in rows {listed(rows, ROWS)}."
     for mask_name, mask in masks.items():
         empty = [row for row in rows if row < len(mask) and not mask[row].any()]
-        said += (
-            f" '{mask_name}' is empty in {f'rows {_listed(empty)}' if empty else 'none of them'}."
-        )
+        which = f"rows {listed(empty, ROWS)}" if empty else "none of them"
+        said += f" '{mask_name}' is empty in {which}."
     return said
 
 
-def _listed(rows: list[int]) -> str:
-    return ", ".join(map(str, rows))
-
-
-def measure(
+def _measure(
     name: str, size: int, a: np.ndarray, b: np.ndarray, tolerance: Tolerance
 ) -> OutputError:
     found: dict[str, Any] = dict.fromkeys(("max_abs_error", "max_rel_error", "where"))
@@ -90,20 +107,22 @@ def measure(
     return OutputError(output=name, batch_size=size, shape=a.shape, passed=passed, **found)
 
 
-def judge(
-    name: str, pair: tuple[str, str], results: Results, tolerance: Tolerance, verdict: Verdict
-) -> None:
-    errors = [each for each in verdict.errors if each.output == name and not each.passed]
-    for size, (a, b) in results.items():
-        if a[pair[0]].shape != b[pair[1]].shape:
-            shapes = f"{list(a[pair[0]].shape)} against {list(b[pair[1]].shape)}"
+def judge(pair: OutputPair, results: Results, tolerance: Tolerance, verdict: Verdict) -> None:
+    name, errors = pair.name, []
+    by_size = {size: pair.values(sides) for size, sides in results.items()}
+    for size, (a, b) in by_size.items():
+        errors.append(_measure(name, size, a, b, tolerance))
+        if a.shape != b.shape:
+            shapes = f"{list(a.shape)} against {list(b.shape)}"
             verdict.failures.append(f"'{name}' has the shape {shapes}, in batches of {size}.")
-    if gaps := [each.max_abs_error for each in errors if each.max_abs_error is not None]:
+    verdict.errors += errors
+    if gaps := [e.max_abs_error for e in errors if not e.passed and e.max_abs_error is not None]:
         verdict.failures.append(f"'{name}' differs by up to {max(gaps):.3g}.")
-    for position, side in enumerate(SIDES if len(results) > 1 else ()):
-        alone, together = (results[size][position][pair[position]] for size in BATCH_SIZES)
-        same_shape = alone.shape == together.shape and np.isfinite(alone).all()
-        if same_shape and tolerance.exceeded(alone, together).any():
+    if len(by_size) < len(BATCH_SIZES):
+        return
+    for side, alone, together in zip(SIDES, *by_size.values(), strict=True):
+        comparable = alone.shape == together.shape and np.isfinite(alone).all()
+        if comparable and tolerance.exceeded(alone, together).any():
             verdict.failures.append(
                 f"In the {side} model, a row of '{name}' depends on the rest of its batch. "
                 "Is batch norm in training mode?"

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from roboeval.config.env_spec import ACTION_MASK, EnvSpec
-from roboeval.errors import ConfigError, nearest
+from roboeval.errors import ConfigError
+from roboeval.messages import nearest
 from roboeval.policy.protocol import ModelInfo, Port
 
 Inputs = dict[str, dict[str, Any]]

@@ -1,9 +1,10 @@
-"""Asking the NVIDIA driver itself, since neither back end need be imported."""
+"""NVIDIA GPUs, without importing either back end."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import sys
 
 
@@ -16,3 +17,11 @@ def gpu_count() -> int:
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def release_cached_memory() -> None:
+    """torch keeps the GPU memory of a model that is gone, and other processes can't use it."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -104,7 +104,8 @@ class Feeder:
     def needs(self, steps_to_call: int) -> Needs:
         if steps_to_call not in self._due:
             due = [each for each in self._inputs.values() if steps_to_call < each.depth]
-            keys = [key for each in due for key in each.keys] + self._mask * (steps_to_call == 0)
+            keys = [key for each in due for key in each.keys]
+            keys += self._mask if steps_to_call == 0 else []
             views = dict.fromkeys(view for each in due for view in each.views)
             self._due[steps_to_call] = due, Needs(tuple(dict.fromkeys(keys)), tuple(views))
         return self._due[steps_to_call][1]

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, RoboevalError, first_line
+from roboeval.errors import CheckpointError, RoboevalError
+from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.protocol import Port
 from roboeval.policy.specs import OPT_IN, resolve_spec
@@ -125,7 +126,8 @@ def _describe(settings: Any, preprocessor: Any) -> tuple[dict[str, Any], dict[st
         inputs[name] = {"history": history}
         if key in settings.image_features:
             inputs[name]["size"] = feature.shape[:0:-1]
-        ports[name] = Port((None, *[history] * diffusion, *feature.shape), "float32")
+        leading = (None, history) if diffusion else (None,)
+        ports[name] = Port((*leading, *feature.shape), "float32")
     if diffusion:
         inputs["noise"] = {"noise": (settings.horizon, *settings.action_feature.shape)}
         ports["noise"] = Port((None, *inputs["noise"]["noise"]), "float32")

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from roboeval.config.code import names_a_file
-from roboeval.errors import CheckpointError, suggest
+from roboeval.config.rollout import RUNS
+from roboeval.errors import CheckpointError
+from roboeval.messages import suggest
 from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_in
 
-RUNS = Path("runs")
 log = logging.getLogger(__name__)
 
 _NOT_WEIGHTS = re.compile(
@@ -63,9 +64,7 @@ def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoi
         elif glob.has_magic(name) and not os.path.exists(name):
             paths = [Path(os.path.abspath(path)) for path in glob.glob(name, recursive=True)]
             many = [c for path in paths for c in checkpoints_under(path)]
-            many += [
-                Checkpoint(path) for path in paths if path.is_file() and _holds_weights(path.name)
-            ]
+            many += [Checkpoint(p) for p in paths if p.is_file() and _holds_weights(p.name)]
         else:
             many = [find_checkpoint(name, backend)]
         if not (chosen := one_format_each(many, backend)):

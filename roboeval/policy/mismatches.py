@@ -10,7 +10,8 @@ import numpy as np
 
 from roboeval.config.env_spec import EnvSpec
 from roboeval.config.policy_spec import InputSpec, Normalize, PolicySpec
-from roboeval.errors import ConfigError, nearest
+from roboeval.errors import ConfigError
+from roboeval.messages import nearest
 from roboeval.policy.actions import is_scores
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.protocol import Port
@@ -69,10 +70,9 @@ def _absent(spec: InputSpec, env: EnvSpec) -> Iterator[tuple[str, str]]:
 
 
 def _unbuildable(spec: InputSpec, env: EnvSpec) -> Iterator[tuple[str, str]]:
-    plain = {"normalize": None, "history": None, "flatten": False}
-    raw = example_input(
-        spec.model_copy(update=plain | {"shape": spec.shape if spec.previous_output else None}), env
-    )[0]
+    shape = spec.shape if spec.previous_output else None
+    plain = {"normalize": None, "history": None, "flatten": False, "shape": shape}
+    raw = example_input(spec.model_copy(update=plain), env)[0]
     if spec.shape is not None and math.prod(spec.shape) != raw.size:
         yield f"the shape {list(spec.shape)}", _layout(spec, env)
     width = 3 if spec.cameras else (spec.shape or raw.shape or (1,))[-1]
@@ -101,18 +101,25 @@ def _wrong_length(normalize: Normalize | None, width: int) -> int | None:
 
 
 def action_width(shapes: Sequence[tuple[int | None, ...] | None]) -> int | None:
-    widths = [shape and (shape[-1] if len(shape) > 1 else 1) for shape in shapes]
-    return sum(widths) if widths and all(widths) else None  # type: ignore[arg-type]
+    """Of these outputs joined, if every one's is known."""
+    widths = [shape[-1] if len(shape) > 1 else 1 for shape in shapes if shape]
+    known = [width for width in widths if width]
+    return sum(known) if known and len(known) == len(shapes) else None
 
 
 def action_mismatches(spec: PolicySpec, width: int | None, env: EnvSpec) -> Iterator[Mismatch]:
-    takes = [f"{env.action_dim} values"] * bool(env.action_dim)
-    takes += [f"choices among {list(env.action_branches)}"] * bool(env.action_branches)
     if width is not None and width != env.action_size and not is_scores(width, env):
-        yield Mismatch("action", f"{width} values", " and ".join(takes))
+        yield Mismatch("action", f"{width} values", _action_layout(env))
     elif wrong := _wrong_length(spec.action.normalize, env.action_dim):
-        yield Mismatch("action", f"statistics for {wrong} values", " and ".join(takes))
+        yield Mismatch("action", f"statistics for {wrong} values", _action_layout(env))
     mask = spec.action.mask
     if mask and math.prod(env.state.get(mask, (0,))) != (sum(env.action_branches) or None):
         offered = ", ".join(f"{key}{list(shape)}" for key, shape in env.state.items())
         yield Mismatch("action mask", f"state {mask}, a flag for each option", offered)
+
+
+def _action_layout(env: EnvSpec) -> str:
+    parts = [f"{env.action_dim} values"] if env.action_dim else []
+    if env.action_branches:
+        parts.append(f"choices among {list(env.action_branches)}")
+    return " and ".join(parts)

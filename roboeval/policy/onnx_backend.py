@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +12,17 @@ import onnxruntime as ort
 
 from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, first_line
+from roboeval.errors import CheckpointError, ConfigError
+from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.cuda import gpu_count
 from roboeval.policy.onnx_graph import random_outputs
 from roboeval.policy.protocol import Arrays, Backend, ModelInfo, Port
 from roboeval.policy.specs import resolve_spec
 
-SOURCE_HASH_KEY = "roboeval_source_sha256"
 log = logging.getLogger(__name__)
 
+SOURCE_HASH_KEY = "roboeval_source_sha256"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -103,12 +106,9 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    providers: list[Any] = [_CPU]
-    if gpu is not None and _CUDA in ort.get_available_providers() and gpu_count():
-        ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
-        providers.insert(0, (_CUDA, {"device_id": gpu}))
     try:
-        session = ort.InferenceSession(str(checkpoint.path), options, providers)
+        with contextlib.redirect_stdout(sys.stderr):  # It prints its troubles with CUDA.
+            session = ort.InferenceSession(str(checkpoint.path), options, _providers(gpu))
     except Exception as error:  # Its exception types share no base class.
         raise CheckpointError(
             f"ONNX Runtime can't load {checkpoint.path}. Is it truncated, or missing its "
@@ -116,6 +116,13 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
         ) from None
     session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
     return session
+
+
+def _providers(gpu: int | None) -> list[Any]:
+    if gpu is None or _CUDA not in ort.get_available_providers() or not gpu_count():
+        return [_CPU]
+    ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
+    return [(_CUDA, {"device_id": gpu}), _CPU]
 
 
 def _report_no_cuda(device: str) -> None:

@@ -7,7 +7,8 @@ import random
 
 import numpy as np
 
-from roboeval.errors import ConfigError, first_line
+from roboeval.errors import ConfigError
+from roboeval.messages import first_line
 from roboeval.policy.protocol import Arrays, Backend
 
 log = logging.getLogger(__name__)
@@ -32,30 +33,32 @@ def find_state(policy: Backend, inputs: Arrays) -> None:
 
 
 def check_batching(policy: Backend, inputs: Arrays, size: int) -> None:
-    fixed = any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values())
-    problem = "keeps state or randomness of its own" if policy.spec.stateful else None
-    problem = problem or ("has a fixed batch size" if fixed else None)
-    if problem is None:
-        rows = [inputs, *[_nudged(inputs)] * (size - 1)]
-        alone = [predict(policy, each) for each in rows[:2]]
-        try:
-            together = predict(
-                policy, {k: np.concatenate([row[k] for row in rows]) for k in inputs}
-            )
-            split = [
-                {k: value[at : at + 1] for k, value in together.items()} for at in (0, size - 1)
-            ]
-            # Looser than elsewhere, as a GPU chooses other kernels for another batch.
-            alike = (
-                a[k].shape == b[k].shape and np.allclose(a[k], b[k], 2e-2, 2e-2, equal_nan=True)
-                for a, b in zip(alone, split, strict=True)
-                for k in a
-            )
-            problem = None if all(alike) else "answers differently in a batch"
-        except Exception as error:
-            problem = f"fails on a batch of {size} ({first_line(error)})"
-    if problem:
+    if problem := _batching_problem(policy, inputs, size):
         raise ConfigError(f"This policy {problem}, so it can't use --batch-size. Use --workers.")
+
+
+def _batching_problem(policy: Backend, inputs: Arrays, size: int) -> str | None:
+    if policy.spec.stateful:
+        return "keeps state or randomness of its own"
+    if any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values()):
+        return "has a fixed batch size"
+    rows = [inputs, *[_nudged(inputs)] * (size - 1)]
+    alone = {at: predict(policy, rows[at]) for at in (0, size - 1)}
+    try:
+        together = predict(policy, {k: np.concatenate([row[k] for row in rows]) for k in inputs})
+        alike = all(
+            _alike(value, together[name][at : at + 1])
+            for at, outputs in alone.items()
+            for name, value in outputs.items()
+        )
+    except Exception as error:  # Whatever the model raises.
+        return f"fails on a batch of {size} ({first_line(error)})"
+    return None if alike else "answers differently in a batch"
+
+
+def _alike(alone: np.ndarray, batched: np.ndarray) -> bool:
+    """Looser than `_agree`, as a GPU chooses other kernels for another batch."""
+    return alone.shape == batched.shape and np.allclose(alone, batched, 2e-2, 2e-2, equal_nan=True)
 
 
 def _nudged(inputs: Arrays) -> Arrays:

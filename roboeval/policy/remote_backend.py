@@ -14,7 +14,8 @@ from websockets.sync.client import ClientConnection, connect
 
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, TimedOutError, first_line
+from roboeval.errors import CheckpointError, ConfigError, TimedOutError
+from roboeval.messages import first_line
 from roboeval.policy.protocol import Arrays, Backend, ModelInfo
 from roboeval.policy.specs import overridden
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from roboeval.errors import CheckpointError, RoboevalError, first_line, suggest
+from roboeval.config.layers import flattened
+from roboeval.errors import CheckpointError, RoboevalError
+from roboeval.messages import first_line, suggest
 
 _ARRAY_BUILDERS = ("_reconstruct", "ndarray", "dtype", "scalar", "_frombuffer")
 
@@ -39,19 +41,11 @@ def read_statistics(path: Path) -> dict[str, Any]:
                 content = _ArraysOnly(file).load()
             else:
                 raise CheckpointError(f"{path}: statistics must be a .pkl, .npz or .json file.")
-        return dict(_flattened(content, ""))
+        return flattened(content)
     except RoboevalError:
         raise
     except Exception as error:  # A damaged file can raise nearly anything.
         raise CheckpointError(f"Can't read the statistics {path}: {first_line(error)}") from None
-
-
-def _flattened(content: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in content.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def with_numbers(spec: Any, statistics: Mapping[str, Any], origin: str) -> Any:

@@ -18,7 +18,8 @@ from safetensors import safe_open
 
 from roboeval.config.code import users_code
 from roboeval.config.policy_spec import SPEC_KEY
-from roboeval.errors import CheckpointError, RoboevalError, TrainingModeError, first_line
+from roboeval.errors import CheckpointError, RoboevalError, TrainingModeError
+from roboeval.messages import first_line
 from roboeval.policy.specs import OPT_IN
 
 _TRAINING_FLAGS = ("train", "training")

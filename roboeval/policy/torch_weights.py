@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from roboeval.errors import CheckpointError
+from roboeval.messages import listed
 
 _WRAPPERS = ("module", "_orig_mod")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
@@ -35,7 +36,7 @@ def load_weights(module: torch.nn.Module, content: Any, chosen: str | None, orig
     if chosen and not weights:
         raise CheckpointError(
             f"{origin} has no weights under '{chosen}'. Set policy.weights to one of: "
-            f"{_listed(repr(name) for name in sets)}."
+            f"{listed(repr(name) for name in sets)}."
         )
     _check_complete(weights, {short: own[key] for short, key in keys.items()}, origin)
     module.load_state_dict({keys[key]: value for key, value in weights.items()}, strict=True)
@@ -84,7 +85,7 @@ def _only_set(sets: list[str], holders: Mapping[str, str], origin: str) -> str:
     rest = [key for key in holders if not key.startswith(prefix)]
     passed_over = [key for key in rest if holders[key] in used or _EMA.search(key)]
     if len(sets) > 1 or passed_over:
-        beside = f" Beside the model's are {_listed(passed_over, 3)}." if len(sets) == 1 else ""
+        beside = f" Beside the model's are {listed(passed_over, 3)}." if len(sets) == 1 else ""
         raise CheckpointError(
             f"{origin} holds more than one set of weights.{beside} Choose with policy.weights: "
             f"{' or '.join(repr(name) for name in sets)}."
@@ -104,14 +105,9 @@ def _check_complete(weights: Tensors, wanted: Mapping[str, torch.Tensor], origin
             and value.shape != wanted[key].shape
         ],
     }
-    lines = [f"\n  {len(keys)} {kind}: {_listed(keys)}" for kind, keys in faults.items() if keys]
+    lines = [f"\n  {len(keys)} {kind}: {listed(keys, 5)}" for kind, keys in faults.items() if keys]
     if lines:
         raise CheckpointError(
             f"The tensors in {origin} don't fit the model. Check policy.factory and "
             f"policy.factory_kwargs.{''.join(lines)}"
         )
-
-
-def _listed(names: Any, most: int = 5) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")

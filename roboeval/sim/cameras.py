@@ -9,7 +9,8 @@ from typing import Any, Literal
 import mujoco
 import numpy as np
 
-from roboeval.errors import EnvError, suggest
+from roboeval.errors import EnvError
+from roboeval.messages import suggest
 from roboeval.sim import gl
 
 Quality = Literal["fast", "native", "high"]

@@ -10,7 +10,8 @@ from typing import Any
 
 import mujoco
 
-from roboeval.errors import RenderError, first_line
+from roboeval.errors import RenderError
+from roboeval.messages import first_line
 
 MESA_INSTALL = "apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0 libglib2.0-0"
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "software", "gdi generic")

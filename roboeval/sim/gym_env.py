@@ -50,7 +50,8 @@ class GymEnv:
         )
 
     def _cameras(self) -> tuple[str, ...]:
-        return (OWN_RENDER,) * (self._env.render_mode == "rgb_array") + tuple(self._images)
+        own = [OWN_RENDER] if self._env.render_mode == "rgb_array" else []
+        return (*own, *self._images)
 
     def reset(self, seed: int) -> StepResult:
         self._observation, self._info = self._env.reset(seed=seed)
@@ -97,9 +98,7 @@ class MujocoGymEnv(GymEnv):
         if model.nu == self.spec.action_dim and not model.nmocap and hold_kind(model) == "zero":
             self.spec = self.spec.model_copy(update={"hold": "zero"})
         # Gymnasium-Robotics moves its goal marker only when it is about to draw.
-        self._marks_goal = hasattr(self.unwrapped, "_render_callback") and hasattr(
-            self.unwrapped, "goal"
-        )
+        self._marks_goal = all(hasattr(self.unwrapped, n) for n in ("_render_callback", "goal"))
 
     def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         return self.unwrapped.model, self.unwrapped.data

@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium
 
 from roboeval.config.code import import_code
-from roboeval.errors import EnvError, nearest
+from roboeval.errors import EnvError
+from roboeval.messages import nearest
 from roboeval.sim import gl
 from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, is_mujoco
 

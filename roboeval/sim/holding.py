@@ -18,9 +18,8 @@ def hold_kind(model: mujoco.MjModel) -> HoldKind | None:
     affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE.value
     integrating = model.actuator_dyntype == mujoco.mjtDyn.mjDYN_INTEGRATOR.value
     servos = affine & (model.actuator_biasprm[:, 1] < 0) & ~integrating
-    if not model.nu:
-        return None
-    return "repeat" if servos.all() else None if servos.any() else "zero"
+    kinds: set[HoldKind] = {"repeat" if servo else "zero" for servo in servos}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def servo_rest(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:

@@ -26,11 +26,8 @@ def check_perturbation(env: Env, perturb: Perturbation, cameras: Collection[str]
         raise ConfigError("perturb.action_noise is for continuous actions, and there are none.")
     if perturb.mass[0] == 0:
         raise ConfigError("perturb.mass must be above 0.")
-    if (
-        perturb.camera_offset
-        and simulation
-        and (free := set(cameras) - set(camera_names(simulation.model)))
-    ):
+    free = set(cameras) - set(camera_names(simulation.model)) if simulation else set()
+    if perturb.camera_offset and free:
         raise ConfigError(f"The camera '{min(free)}' isn't in the model, so it can't be moved.")
 
 
@@ -55,19 +52,12 @@ def _edit(
         rng.uniform(*each) for each in (perturb.light, perturb.mass, perturb.friction)
     )
     if mass != 1:
-        model.body_mass *= mass
-        model.body_inertia *= mass
-        # mj_setConst also overwrites qpos and, by MuJoCo's version, welds and the scene's extent.
-        stat = model.stat
-        kept = model.eq_data.copy(), stat.extent, stat.meansize, stat.center.copy()
-        mujoco.mj_setConst(model, mujoco.MjData(model))
-        model.eq_data[:], stat.extent, stat.meansize, stat.center[:] = kept
+        _scale_mass(model, mass)
     model.geom_friction *= friction
     model.pair_friction *= friction
-    headlight = model.vis.headlight
     for part in ("ambient", "diffuse", "specular"):
         getattr(model, f"light_{part}")[:] *= light
-        getattr(headlight, part)[:] *= light
+        getattr(model.vis.headlight, part)[:] *= light
     for name in sorted(cameras) if perturb.camera_offset else ():
         direction = rng.standard_normal(3)
         camera = model.camera(name)
@@ -75,6 +65,16 @@ def _edit(
         for position in (camera.pos, camera.pos0, camera.poscom0):
             position += perturb.camera_offset * direction / np.linalg.norm(direction)
     mujoco.mj_forward(model, simulation.data)
+
+
+def _scale_mass(model: mujoco.MjModel, factor: float) -> None:
+    model.body_mass *= factor
+    model.body_inertia *= factor
+    # mj_setConst also overwrites qpos and, by MuJoCo's version, welds and the scene's extent.
+    stat = model.stat
+    kept = model.eq_data.copy(), stat.extent, stat.meansize, stat.center.copy()
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    model.eq_data[:], stat.extent, stat.meansize, stat.center[:] = kept
 
 
 class _Noisy:
@@ -96,11 +96,10 @@ class _Noisy:
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
         state = {key: np.asarray(value) for key, value in self._env.read(keys).items()}
+        std = self._perturb.state_noise
         for key, value in state.items():
-            if value.dtype.kind == "f" and key != ACTION_MASK and self._perturb.state_noise:
-                state[key] = value + self._state_rng.normal(
-                    0, self._perturb.state_noise, value.shape
-                )
+            if std and value.dtype.kind == "f" and key != ACTION_MASK:
+                state[key] = value + self._state_rng.normal(0, std, value.shape)
         return state
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:

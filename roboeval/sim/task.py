@@ -13,7 +13,8 @@ import mujoco
 import numpy as np
 
 from roboeval.config.env_spec import EnvSpec
-from roboeval.errors import EnvError, suggest
+from roboeval.errors import EnvError
+from roboeval.messages import suggest
 from roboeval.sim.env import Snapshot, StepResult
 from roboeval.sim.holding import HoldKind, hold_kind, servo_rest
 from roboeval.sim.simulation import Simulation

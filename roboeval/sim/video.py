@@ -49,8 +49,9 @@ class Film:
 def use_quality(env: Env, quality: VideoQuality) -> None:
     """Set up an environment that is kept for filming. A policy must never see its frames."""
     if simulation := simulation_of(env):
-        automatic = "fast" if gl.is_software() else "high"
-        simulation.cameras.quality = automatic if quality == "auto" else quality  # type: ignore[assignment]
+        if quality == "auto":
+            quality = "fast" if gl.is_software() else "high"
+        simulation.cameras.quality = quality
 
 
 def replay(

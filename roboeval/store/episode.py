@@ -10,7 +10,8 @@ from typing import Literal
 import numpy as np
 from pydantic_core import to_json
 
-from roboeval.errors import RunFolderError, first_line
+from roboeval.errors import RunFolderError
+from roboeval.messages import first_line
 from roboeval.store import layout
 from roboeval.store.files import Record, atomic, read_json, write_record
 from roboeval.store.summary import Artifacts, EpisodeSummary, RolloutSummary
@@ -18,6 +19,8 @@ from roboeval.store.timing import PHASES
 from roboeval.store.zips import DAMAGE
 
 Status = Literal["ok", "invalid_action", "diverged", "timeout", "error"]
+UNSETTLED = ("timeout", "error")
+"""The statuses that may not be the policy's fault."""
 STEP_KEYS = ("action", "reward", "forward")
 """The keys of `trajectory.npz` that have a row for each step. The rest are recorded states."""
 

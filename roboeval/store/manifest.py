@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 from importlib.resources.abc import Traversable
 from typing import Any, Literal
@@ -12,6 +13,8 @@ from roboeval.store.files import Record, parse_record, read_json
 from roboeval.store.score import Score
 
 FORMAT_VERSION = 1
+
+RunStatus = Literal["running", "finished", "interrupted", "failed"]
 
 
 class CheckpointRecord(Record):
@@ -59,7 +62,7 @@ class Latency(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    status: Literal["running", "finished", "interrupted", "failed"]
+    status: RunStatus
     started_at: datetime
     checkpoint: CheckpointRecord
     config: dict[str, Any]
@@ -73,6 +76,12 @@ class Manifest(Record):
     forward_step_ms: Latency | None = None
     wall_time_s: dict[str, float] = {}
     warnings: list[str] = []
+
+    @property
+    def task(self) -> str:
+        """The environment, without the folder of a Python file."""
+        env: str = self.config["env"]
+        return re.split(r"[/\\]", env)[-1] if ".py:" in env else env
 
 
 def read_manifest(folder: Traversable) -> Manifest:

@@ -14,7 +14,7 @@ from roboeval.store import foreign, layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import read_json, read_record
 from roboeval.store.manifest import Manifest, read_manifest
-from roboeval.store.run import Run
+from roboeval.store.run import Run, RunFiles
 from roboeval.store.score import Score
 from roboeval.store.timing import TimingSummary
 from roboeval.store.zips import open_archive
@@ -52,9 +52,9 @@ def readable_runs(path: Path) -> list[Run]:
 
 def size_of(run: Run) -> int:
     """In bytes, unpacked."""
-    if isinstance(run.folder, zipfile.Path):
-        members = run.folder.root.infolist()
-        return sum(each.file_size for each in members if each.filename.startswith(run.folder.at))
+    if isinstance(folder := run.files.folder, zipfile.Path):
+        members = folder.root.infolist()
+        return sum(each.file_size for each in members if each.filename.startswith(folder.at))
     files = run.path.rglob("*") if run.path.is_dir() else [run.path]
     return sum(file.stat().st_size for file in files if file.is_file())
 
@@ -84,21 +84,22 @@ def _runs_in(place: Traversable, visited: set[str]) -> Iterator[Traversable]:
         return
     visited.add(real)
     children = sorted(place.iterdir(), key=lambda child: child.name)
-    names = {child.name for child in children}
-    numbered = (child for child in children if layout.EPISODE_FOLDER.fullmatch(child.name))
-    unfinished = layout.MANIFEST in names and ("ep00" in names or place.name.startswith("rollout-"))
-    if (
-        layout.SUMMARY in names
-        or unfinished
-        or any((f / layout.SUMMARY).is_file() for f in numbered)
-    ):
+    if _is_run_folder(place, children):
         yield place
-    elif foreign.EVAL_INFO in names:
+    elif (place / foreign.EVAL_INFO).is_file():
         yield place / foreign.EVAL_INFO
     else:
         for child in children:
             if child.is_dir() and not child.name.startswith((".", "__MACOSX")):
                 yield from _runs_in(child, visited)
+
+
+def _is_run_folder(place: Traversable, children: list[Traversable]) -> bool:
+    names = {child.name for child in children}
+    unfinished = layout.MANIFEST in names and ("ep00" in names or place.name.startswith("rollout-"))
+    numbered = (child for child in children if layout.EPISODE_FOLDER.fullmatch(child.name))
+    summarised = (folder for folder in numbered if (folder / layout.SUMMARY).is_file())
+    return layout.SUMMARY in names or unfinished or next(summarised, None) is not None
 
 
 def read_run(place: Traversable) -> Run:
@@ -108,7 +109,7 @@ def read_run(place: Traversable) -> Run:
         if foreign.is_eval_info(data):
             return Run(path, foreign.eval_info_episodes(data, place))
         totals = foreign.totals_of(data, place)
-        return Run(path, foreign.summary_episodes([totals]), _summaries=(place,))
+        return Run(path, foreign.summary_episodes([totals]), files=RunFiles(summaries=(place,)))
     if (place / layout.EPISODE).is_file():
         return _one_episode(place)
     if (place / layout.MANIFEST).is_file():
@@ -127,14 +128,9 @@ def _bare_summaries(place: Traversable) -> Run:
         episodes = foreign.summary_episodes(totals)
     expected = max(folders, default=0) + (0 in folders)
     gap = f"only {len(whole)} of {expected} episodes have a summary"
-    return Run(
-        Path(str(place)),
-        episodes,
-        folder=place,
-        gaps=(gap,) if 0 < len(whole) < expected else (),
-        _timings=(TimingSummary.pooled([each.timing_summary for each in totals]),),
-        _summaries=files,
-    )
+    timings = (TimingSummary.pooled([each.timing_summary for each in totals]),)
+    found = RunFiles(place, files, timings, gap if 0 < len(whole) < expected else None)
+    return Run(Path(str(place)), episodes, files=found)
 
 
 def _our_run(folder: Traversable, manifest: Manifest) -> Run:
@@ -146,8 +142,8 @@ def _our_run(folder: Traversable, manifest: Manifest) -> Run:
         files = tuple(folder / layout.episode_name(e.index) / layout.SUMMARY for e in episodes)
     planned = manifest.config["episodes"]
     gap = f"only {len(episodes)} of its {planned} episodes are there"
-    gaps = (gap,) if len(episodes) < planned else ()
-    return Run(Path(str(folder)), episodes, manifest, folder, gaps=gaps, _summaries=files)
+    found = RunFiles(folder, files, gap=gap if len(episodes) < planned else None)
+    return Run(Path(str(folder)), episodes, manifest, found)
 
 
 def _one_episode(folder: Traversable) -> Run:
@@ -155,7 +151,7 @@ def _one_episode(folder: Traversable) -> Run:
     parent: Traversable = folder.parent  # type: ignore[attr-defined]
     manifest = read_manifest(parent) if (parent / layout.MANIFEST).is_file() else None
     return Run(
-        Path(str(folder)), (episode,), manifest, parent, _summaries=(folder / layout.SUMMARY,)
+        Path(str(folder)), (episode,), manifest, RunFiles(parent, (folder / layout.SUMMARY,))
     )
 
 

@@ -12,7 +12,8 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-from roboeval.errors import DamagedArchiveError, RunFolderError, first_line
+from roboeval.errors import DamagedArchiveError, RunFolderError
+from roboeval.messages import first_line
 from roboeval.store.files import sha256_of
 from roboeval.store.zips import DAMAGE, open_archive
 

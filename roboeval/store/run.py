@@ -21,6 +21,20 @@ from roboeval.store.timing import TimingSummary
 
 
 @dataclass(frozen=True)
+class RunFiles:
+    """Where the rest of a run is, on disk or in an archive. It is read only when asked for."""
+
+    folder: Traversable | None = None
+    """What holds the episodes' folders."""
+    summaries: tuple[Traversable, ...] = ()
+    """One for the whole run, or one for each episode."""
+    timings: tuple[TimingSummary, ...] = ()
+    """Theirs, if they have been read already."""
+    gap: str | None = None
+    """A sign that episodes are missing."""
+
+
+@dataclass(frozen=True)
 class Run:
     """The results of one rollout."""
 
@@ -29,12 +43,7 @@ class Run:
     episodes: tuple[Episode, ...] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)
     """`run.json`. None for files that roboeval didn't write."""
-    folder: Traversable | None = field(default=None, repr=False, compare=False)
-    """What holds the episodes' folders, on disk or in an archive."""
-    _timings: tuple[TimingSummary, ...] = field(default=(), repr=False, compare=False)
-    _summaries: tuple[Traversable, ...] = field(default=(), repr=False, compare=False)
-    gaps: tuple[str, ...] = field(default=(), repr=False, compare=False)
-    """Signs that episodes are missing."""
+    files: RunFiles = field(default=RunFiles(), repr=False, compare=False)
 
     @cached_property
     def score(self) -> Score:
@@ -81,7 +90,7 @@ class Run:
     @property
     def summary(self) -> RolloutSummary | None:
         """`rollout_summary.json`, read anew each time. None for LeRobot's results."""
-        parts = [read_record(RolloutSummary, file) for file in self._summaries]
+        parts = [read_record(RolloutSummary, file) for file in self.files.summaries]
         if len(parts) <= 1:
             return next(iter(parts), None)
         return RolloutSummary.of([each for part in parts for each in part.episodes], Artifacts())
@@ -89,8 +98,8 @@ class Run:
     @cached_property
     def timing(self) -> TimingSummary | None:
         """The five phases, pooled over all steps."""
-        unread = () if self._timings else self._summaries
-        parts = self._timings or [foreign.read_totals(file).timing_summary for file in unread]
+        files = self.files
+        parts = files.timings or [foreign.read_totals(f).timing_summary for f in files.summaries]
         return TimingSummary.pooled(parts) if parts else None
 
     @property

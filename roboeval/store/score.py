@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist
 
-from roboeval.store.episode import Episode
+from roboeval.store.episode import UNSETTLED, Episode
 from roboeval.store.files import Record
 
 _Z95 = NormalDist().inv_cdf(0.975)
@@ -21,6 +21,19 @@ class Score(Record):
     success_ci95: tuple[float, float] | None
     """Wilson's interval. Identical episodes count once toward its width."""
     statuses: dict[str, int]
+
+    @property
+    def not_ok(self) -> int:
+        return self.episodes - self.statuses.get("ok", 0)
+
+    @property
+    def unsettled(self) -> int:
+        return sum(self.statuses.get(status, 0) for status in UNSETTLED)
+
+    @property
+    def faults(self) -> str:
+        """Such as `2 diverged, 1 error`."""
+        return ", ".join(f"{n} {status}" for status, n in self.statuses.items() if status != "ok")
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Score:

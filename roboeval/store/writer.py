@@ -11,7 +11,7 @@ from roboeval.store.episode import read_step_times, write_episode_summary
 from roboeval.store.files import read_record, write_record
 from roboeval.store.manifest import Latency, Manifest
 from roboeval.store.reading import read_episodes
-from roboeval.store.run import Run
+from roboeval.store.run import Run, RunFiles
 from roboeval.store.score import Score, doubts
 from roboeval.store.summary import Artifacts, RolloutSummary
 
@@ -28,7 +28,7 @@ def conclude(folder: Path, manifest: Manifest, camera: str | None) -> Run:
     }
     manifest = manifest.model_copy(update=results)
     write_record(folder / layout.MANIFEST, manifest)
-    return Run(folder, episodes, manifest, folder, _summaries=(folder / layout.SUMMARY,))
+    return Run(folder, episodes, manifest, RunFiles(folder, (folder / layout.SUMMARY,)))
 
 
 def write_summaries(folder: Path, episode_folders: list[Path], camera: str | None) -> None:

@@ -8,7 +8,8 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from roboeval.errors import RunFolderError, first_line
+from roboeval.errors import RunFolderError
+from roboeval.messages import first_line
 
 MAX_UNPACKED_BYTES = 10**12
 MAX_EXPANSION = 100

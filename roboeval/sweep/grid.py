@@ -8,24 +8,24 @@ import itertools
 import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from roboeval.config.code import names_a_file
 from roboeval.config.layers import ConfigSource, merged
 from roboeval.config.yaml_file import parse_yaml
-from roboeval.engine.execution import Crew
+from roboeval.engine.crew import Crew
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.resume import HOW_NOT_WHAT
-from roboeval.engine.runner import run_request
+from roboeval.engine.runner import check_request, run_request
 from roboeval.errors import ConfigError
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import read_manifest
-from roboeval.store.run import Run
+from roboeval.store.run import Run, RunFiles
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,10 @@ class Cell:
     label: str
     folder: Path
 
+    @property
+    def episodes(self) -> int:
+        return self.request.config.episodes
+
     def run(self, crew: Crew, episodes: int, raced: bool = False) -> Run:
         """Do what its folder lacks, and return the first `episodes` of what it then holds."""
         log.info("%s: %d episodes", self.label, episodes)
@@ -64,15 +68,22 @@ class Cell:
             options = how | {"resume": self.folder, "episodes": max(stored, episodes)}
             request = make_request(config.ckpt, None, options, announce=False)
         else:
-            changes = {"out": self.folder, "episodes": episodes}
-            request = Request(request.source, config.model_copy(update=changes))
+            request = request.changed(out=self.folder, episodes=episodes)
         run = run_request(dataclasses.replace(request, raced=raced), crew)
-        if len(run.episodes) == episodes:
-            return run
-        files = tuple(
-            self.folder / layout.episode_name(i) / layout.SUMMARY for i in range(episodes)
-        )
-        return dataclasses.replace(run, episodes=run.episodes[:episodes], _summaries=files)
+        return run if len(run.episodes) == episodes else _first_episodes(run, episodes)
+
+
+def check_settings(cells: Sequence[Cell], crew: Crew) -> None:
+    """Try each new setting on the first checkpoint, so that a bad one doesn't cost hours."""
+    for cell in cells[1:]:
+        is_new = not (cell.folder / layout.MANIFEST).is_file()
+        if is_new and cell.request.source == cells[0].request.source:
+            check_request(cell.request.changed(out=None), crew)
+
+
+def _first_episodes(run: Run, count: int) -> Run:
+    summaries = (run.path / layout.episode_name(index) / layout.SUMMARY for index in range(count))
+    return Run(run.path, run.episodes[:count], run.manifest, RunFiles(run.path, tuple(summaries)))
 
 
 @dataclass(frozen=True)
@@ -85,29 +96,28 @@ class Grid:
     def cells(self, checkpoints: Sequence[Checkpoint]) -> list[Cell]:
         if len(checkpoints) * math.prod(map(len, self.axes.values())) > MAX_CELLS:
             raise ConfigError(f"A sweep can have {MAX_CELLS:,} cells at most.")
-        labels = [each.label for each in checkpoints]
+        labels = Counter(each.label for each in checkpoints)
+        combinations = itertools.product(*self.axes.values())
+        settings = [dict(zip(self.axes, values, strict=True)) for values in combinations]
         return [
-            self._cell(
-                each, labels.count(each.label) > 1, dict(zip(self.axes, values, strict=True))
-            )
+            self._cell(each, each.label if labels[each.label] == 1 else _long_name(each), setting)
             for each in checkpoints
-            for values in itertools.product(*self.axes.values())
+            for setting in settings
         ]
 
-    def _cell(self, checkpoint: Checkpoint, ambiguous: bool, setting: dict[str, Any]) -> Cell:
+    def _cell(self, checkpoint: Checkpoint, name: str, setting: dict[str, Any]) -> Cell:
         options = merged(self.options, *(_nested(key, value) for key, value in setting.items()))
         request = make_request(checkpoint.reference, self.config, options, announce=False)
         if not request.config.camera:  # Hundreds of videos are seldom wanted, and can be added.
-            request = Request(request.source, request.config.model_copy(update={"no_video": True}))
-        name = (
-            f"{checkpoint.training_run.name}/{checkpoint.path.name}"
-            if ambiguous
-            else checkpoint.label
-        )
+            request = request.changed(no_video=True)
         values = [f"{key}={value}" for key, value in setting.items()]
         readable = layout.safe_name("-".join([checkpoint.name, *values]))[:120]
         folder = self.out / f"rollout-{readable}-{_identity(request)}"
         return Cell(request, f"{name} ({', '.join(values)})" if values else name, folder)
+
+
+def _long_name(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.training_run.name}/{checkpoint.path.name}"
 
 
 def _nested(dotted: str, value: Any) -> dict[str, Any]:
@@ -118,8 +128,7 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
 def _identity(request: Request) -> str:
     """Other weights, options or code give another folder, so a stale cell is never reused."""
     config, record = request.config, request.record()
-    code = [each for each in (config.env, config.policy.factory) if each and names_a_file(each)]
-    files = [Path(each.rpartition(":")[0]) for each in code]
+    files = list(config.code_files.values())
     if config.policy.statistics and record.path:
         files.append(Path(record.path).parent / config.policy.statistics)
     unrelated = {"ckpt", "episodes", "out", "policy", *HOW_NOT_WHAT}

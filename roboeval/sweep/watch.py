@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from roboeval.errors import CheckpointError, NoFactoryError, RunFailedError, first_line
+from roboeval.errors import CheckpointError, NoFactoryError, RunFailedError
+from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.lookup import checkpoints_under, one_format_each
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 SETTLE_S = 3.0
 
 
-def watch(
+def follow(
     folder: Path, backend: str | None, evaluate: Callable[[Checkpoint], None], idle_s: float | None
 ) -> None:
     """Until nothing has changed for `idle_s`. A file is complete once it rests, and loads."""

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -294,3 +295,10 @@ def test_a_common_start_weighs_as_often_as_it_occurs():
             edit_json(run.path / f"ep{index:02d}/episode.json", lambda data: data.update(same))  # noqa: B023
     pair = compare(*(run.path for run in runs)).pairs[0]
     assert (pair.difference, pair.verdict) == (pytest.approx(-12 / 28), "undecided")
+
+
+def test_f5_a_name_that_the_output_cannot_encode_is_still_listed():
+    counter_run([0], episodes=1, out="runs/résultats")
+    listed = python("-m", "roboeval", "list", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert listed.returncode == 0, listed.stderr
+    assert r"r\xe9sultats" in listed.stdout

@@ -1,6 +1,7 @@
 """Videos, as a player decodes them."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,16 @@ def test_r1_without_gl_video_says_what_to_install_and_no_video_works(seeker):
     assert "Traceback" not in failed.stderr
     assert not Path("r").exists()
     assert python(*command, "--no-video").returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these back ends work elsewhere")
+@pytest.mark.parametrize("backend", ["cgl", "glfw"])
+def test_r1_a_back_end_that_cannot_work_here_is_named(seeker, backend):
+    environ = {k: v for k, v in os.environ.items() if "DISPLAY" not in k} | {"MUJOCO_GL": backend}
+    failed = python("-m", "roboeval", "rollout", "--ckpt", seeker, "--env", SLIDER, env=environ)
+    assert failed.returncode == 2
+    assert "MUJOCO_GL" in failed.stderr
+    assert "Traceback" not in failed.stderr
 
 
 def test_r5_memory_does_not_grow_with_the_video():

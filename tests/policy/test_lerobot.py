@@ -1,6 +1,7 @@
 """LeRobot's checkpoints act as they do in LeRobot."""
 
 import json
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -10,16 +11,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from roboeval import rollout
+from roboeval import load_run, rollout
 from roboeval.engine.seeds import Stream, derived_seed
 from roboeval.sim.loading import make_env
-from tests.support import actions, python, write_yaml
+from tests.support import ROOT, actions, python, write_yaml
 
 pytest.importorskip("lerobot", reason="needs the lerobot extra")
 
 from lerobot.envs.utils import preprocess_observation
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
+from tools.benchmarks.aloha import peer
 from tools.lerobot_checkpoint import save_checkpoint
 
 ALOHA, SIZE, STEPS = "gym_aloha/AlohaTransferCube-v0", (64, 48), 10
@@ -145,3 +147,15 @@ def test_torch_can_still_load_triton_after_a_frame_was_drawn():
         "import lerobot.policies.factory"
     )
     assert python("-c", script).returncode == 0
+
+
+def test_the_results_of_a_real_lerobot_eval_are_read_and_equal_ours():
+    folder = save_checkpoint(Path("act"), "act", (640, 480), n_action_steps=4, **ACT)
+    command = [*peer(folder.absolute(), episodes=2, steps=3, processes=1)[1:], "--output_dir=out"]
+    environ = os.environ | {"PYTHONPATH": str(ROOT), "MUJOCO_GL": "egl", "HF_HUB_OFFLINE": "1"}
+    finished = python(*command, env=environ)
+    assert finished.returncode == 0, finished.stderr
+    ours = rollout(folder, env=ALOHA, episodes=2, max_steps=3, no_video=True)
+    assert [(e.seed, e.success, e.reward) for e in load_run("out").episodes] == [
+        (e.seed, e.success, e.reward) for e in ours.episodes
+    ]

@@ -76,6 +76,7 @@ def test_the_report_has_latency_curves_and_a_heat_map(cli):
         (["--vary=latncy_ms=1"], "latency_ms"),
         (["--vary=seed=1,2"], "share"),
         (["--vary=threads"], "KEY=A,B"),
+        (["--vary=action_steps=4,99"], "99"),
     ],
 )
 def test_a_bad_axis_is_refused_before_any_cell(refused, training_run, flags, said):

@@ -168,9 +168,11 @@ def _reward(runs: Sequence[Run], results: Sequence[RunResult]) -> Chart:
 
 
 def _folders(run: Run, file: str) -> list[Any]:
-    if run.manifest is None or run.folder is None:
+    if run.manifest is None or run.files.folder is None:
         return []
-    folders = (run.folder / layout.episode_name(e.index) for e in run.episodes[:_MOST_EPISODES])
+    folders = (
+        run.files.folder / layout.episode_name(e.index) for e in run.episodes[:_MOST_EPISODES]
+    )
     return [folder for folder in folders if (folder / file).is_file()]
 
 

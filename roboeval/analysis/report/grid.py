@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from roboeval.analysis.pairs import seed_of
+from roboeval.analysis.matching import seed_of
+from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.reading import episode_folders
 from roboeval.store.run import Run
@@ -65,16 +66,14 @@ class _Videos:
 
     @staticmethod
     def _by_index(run: Run) -> dict[int, Traversable]:
-        if run.folder is None:
+        if (holder := run.files.folder) is None:
             return {}
-        folders = episode_folders(run.folder)
+        folders = episode_folders(holder)
         if run.manifest:
             return folders
-        summarised = [
-            each for each in folders.values() if (each / "rollout_summary.json").is_file()
-        ]
+        summarised = [each for each in folders.values() if (each / layout.SUMMARY).is_file()]
         if len(summarised) != len(run.episodes):
-            return {0: run.folder} if len(run.episodes) == 1 else {}
+            return {0: holder} if len(run.episodes) == 1 else {}
         return {each.index: folder for each, folder in zip(run.episodes, summarised, strict=True)}
 
     def of(self, run: int, episode: Episode) -> dict[str, str]:
@@ -90,6 +89,10 @@ class _Videos:
             if self._room > 0:
                 return f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
             log.warning("Only the first %d MB of video are embedded.", MAX_EMBEDDED_BYTES // 10**6)
-        if isinstance(file, Path):
-            return "./" + quote(Path(os.path.relpath(file, self._page.parent)).as_posix())
-        return None
+        return _link(file, self._page) if isinstance(file, Path) else None
+
+
+def _link(file: Path, page: Path) -> str:
+    if file.drive != page.drive:  # Windows has no relative path between two drives.
+        return file.as_uri()
+    return "./" + quote(Path(os.path.relpath(file, page.parent)).as_posix())

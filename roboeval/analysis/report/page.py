@@ -32,9 +32,8 @@ def write_report(
         undefined=jinja2.StrictUndefined,
     )
     figures = [*sweep_charts(runs, comparison.runs), *charts(runs, comparison.runs)]
-    tasks = (run.manifest.config["env"] for run in runs if run.manifest)
     content = environment.get_template("page.html").render(
-        tasks=list(dict.fromkeys(Path(t).name if ".py:" in t else t for t in tasks)),
+        tasks=list(dict.fromkeys(run.manifest.task for run in runs if run.manifest)),
         comparison=comparison,
         verdicts=verdicts(comparison),
         tables=tables(comparison),

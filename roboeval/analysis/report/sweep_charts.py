@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from roboeval.analysis.differences import differing, evaluation_of, setting_text
+from roboeval.analysis.differences import differing, evaluation_of, fixed_factor, setting_text
 from roboeval.analysis.report.charts import SHARE_AXIS, Chart, axis, colour, success_points, text
 from roboeval.analysis.results import RunResult
 from roboeval.store.run import Run
@@ -36,8 +36,7 @@ def sweep_charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Char
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, list) and len(value) == 2 and value[0] == value[1]:  # A fixed factor.
-        value = value[0]
+    value = fixed_factor(value)
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
