@@ -3,11 +3,12 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
-from roboeval import RolloutConfig
+from roboeval import RolloutConfig, rollout
 from tests.support import CONFIGS, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,15 +23,32 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("roboeval ")]
 
 
+def run_or_save(page):
+    """A block that starts with a path in a comment is that file. Other Python is run."""
+    for language in ("xml", "yaml", "python"):
+        for text in blocks(page, language):
+            if named := re.match(r"(?:#|<!--) (runs/\S+\.\w+)(?: -->)?\n", text):
+                Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+                Path(named[1]).write_text(text)
+            elif language == "python":
+                exec(text, {})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name
+)
 def test_commands_and_code_run(cli, page):
     shutil.copytree(CONFIGS, "configs")
+    run_or_save(page)
     for command in commands(page):
         result = cli(*command)
         assert result.code == 0, (command, result)
-    for code in blocks(page, "python"):
-        exec(code, {})
+
+
+def test_the_example_task_is_solved_by_the_example_policy():
+    run_or_save(ROOT / "docs/your-environment.md")
+    assert rollout("runs/cart/cart.py:go_to_goal", no_video=True).success_rate == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
