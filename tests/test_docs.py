@@ -60,4 +60,5 @@ def test_configs_are_valid_and_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            plain = [re.sub(r"[^\w -]", "", heading) for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in plain]

@@ -28,7 +28,7 @@ FLAGS = {
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression",
     "report": "out success-reward embed-videos",
     "list": "",
-    "render": f"camera episode overwrite {VIDEO}",
+    "render": f"camera episode env overwrite {VIDEO}",
     "archive": "out no-video include-checkpoint older-than remove",
     "verify": "",
     "restore": "out",

@@ -15,7 +15,10 @@ EVALUATION_KEYS = (
 """The config keys that change what is measured, as against how much of it or how fast."""
 
 _NEVER_THE_SAME = ("ckpt", "provenance.command")
-_TASK_KEYS = ("env", "env_kwargs", "max_steps", "success_rule", "provenance.model_hash")
+_TASK_KEYS = (
+    *("env", "env_kwargs", "max_steps", "success_rule"),
+    *("provenance.model_hash", "provenance.code_sha256.env"),
+)
 _TIMING_CAUSES = {
     "on different hardware": ("provenance.cpu", "provenance.device", "provenance.gl_renderer"),
     "with different numbers of workers or threads": (

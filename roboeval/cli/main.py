@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import logging
 import signal
 import sys
@@ -81,6 +82,6 @@ def main() -> None:
     # A job scheduler's SIGTERM is wound up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_freed_memory()
-    # A pipe on Windows can't take every character of a name.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every character.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run())

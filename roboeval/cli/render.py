@@ -16,6 +16,9 @@ def command(
     episode: Annotated[
         list[int] | None, Option(metavar="I", help="An episode; repeat for more. [default: all]")
     ] = None,
+    env: Annotated[
+        str | None, Option(metavar="FILE:CLASS", help="The run's task, if its file has moved.")
+    ] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,
     video_quality: shared.VideoQuality = None,

@@ -48,7 +48,9 @@ def command(
     ensemble_decay: Annotated[
         float | None, Option(metavar="M", help="Average overlapping chunks, weighted exp(-M i).")
     ] = None,
-    no_video: Annotated[bool | None, Option("--no-video/--video", help="Film nothing.")] = None,
+    no_video: Annotated[
+        bool | None, Option("--no-video/--video", help="Film nothing, or film despite a config.")
+    ] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,
     video_quality: shared.VideoQuality = None,

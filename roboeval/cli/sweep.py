@@ -82,7 +82,8 @@ def command(
 
         def evaluate(*some: Checkpoint) -> None:
             cells = grid.cells(some)
-            check_settings(cells, crew)
+            if not runs:
+                check_settings(cells, crew)
             runs.update({cell: cell.run(crew, cell.episodes) for cell in cells})
             print(describe_grid(runs), _write_report(runs, folder), sep="\n\n", flush=True)
 

@@ -194,6 +194,11 @@ class PolicySpec(Frozen):
         }
 
     @property
+    def state_keys(self) -> list[str]:
+        parts = (part for each in self.inputs.values() for part in each.parts)
+        return [key for part in parts for key in part.state or ()]
+
+    @property
     def carried_outputs(self) -> list[str]:
         parts = (part for each in self.inputs.values() for part in each.parts)
         return [part.previous_output for part in parts if part.previous_output]

@@ -13,6 +13,7 @@ from roboeval.engine import threads
 from roboeval.engine.filming import Replayer
 from roboeval.engine.preflight import check_cameras
 from roboeval.engine.progress import Progress
+from roboeval.engine.relocation import stored_config
 from roboeval.errors import ConfigError, EnvError, RunFolderError
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.simulation import simulation_of
@@ -33,7 +34,9 @@ def render_run(
             f"{path} can't be filmed. Give a run folder that roboeval wrote, outside any archive."
         )
     changes = options | {"no_video": False}
-    config = validated(RolloutConfig, run.manifest.config | changes, "Bad option")
+    config = validated(RolloutConfig, stored_config(run.manifest, run.path) | changes, "Bad option")
+    if (task := config.code_files.get("env")) and not task.is_file():
+        raise EnvError(f"There is no file {task}. Say where the task is with --env file.py:Class.")
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:
         raise ConfigError(f"{run.path} has no episode {min(unknown)}.")
     episodes = [each for each in run.episodes if not indices or each.index in indices]

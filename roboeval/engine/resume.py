@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from roboeval.config.base import validated
+from roboeval.config.code import names_a_file
 from roboeval.config.layers import Layer, merged
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.jobs import Plan
+from roboeval.engine.relocation import stored_config
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import UNSETTLED, Episode
@@ -26,7 +28,7 @@ def with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
         raise RunFolderError(f"{folder} has no {layout.MANIFEST}, so there is no run to resume.")
     if asked.get("out") and Path(asked["out"]).absolute() != folder.absolute():
         raise ConfigError("--resume writes into the run's own folder. Drop --out.")
-    stored = read_manifest(folder).config
+    stored = stored_config(read_manifest(folder), folder)
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
     code = (stored["env"], stored["policy"]["factory"])
@@ -56,7 +58,7 @@ def _changed_options(before: Manifest, now: Manifest) -> Iterator[str]:
     # Validating gives the keys that an older release didn't store their defaults.
     stored = validated(RolloutConfig, before.config, layout.MANIFEST).model_dump(mode="json")
     for key, value in now.config.items():
-        if key not in _MAY_CHANGE and _plain(value) != _plain(stored[key]):
+        if key not in _MAY_CHANGE and _essence(key, value) != _essence(key, stored[key]):
             yield "the policy's spec" if key == "policy" else f"{key} was {stored[key]}"
 
 
@@ -77,9 +79,12 @@ def _checkpoint_identity(manifest: Manifest) -> object:
     return record.sha256 or manifest.config["ckpt"], sorted(record.companions.values())
 
 
-def _plain(value: Any) -> Any:
-    """Without the one part of a spec that repeats a key of the config."""
-    return value | {"env": None} if isinstance(value, dict) and "inputs" in value else value
+def _essence(key: str, value: Any) -> Any:
+    """Code may move, since its hash is compared. A spec's `env` only repeats the config's."""
+    if key == "policy":
+        return value | {"env": None, "factory": _essence("factory", value["factory"])}
+    is_code = key in ("env", "factory") and value and names_a_file(value)
+    return Path(value).name if is_code else value
 
 
 def remaining(plan: Plan, episodes: Sequence[Episode]) -> tuple[list[int], list[int]]:

@@ -18,7 +18,6 @@ from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_gl
 from roboeval.engine.trace import Trace
 from roboeval.errors import ConfigError
 from roboeval.policy.actions import ActionDecoder
-from roboeval.policy.cuda import release_cached_memory
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
@@ -53,7 +52,7 @@ class Rig:
             self.warm_up = preflight.warm_up(self.policy, self.env, config)
             config = config.model_copy(update={"env": name})
             self.config = resolved(config, self.policy.spec, self.env, self.warm_up.call_ms)
-            check_perturbation(self.env, config.perturb, self.policy.spec.cameras)
+            check_perturbation(self.env, config.perturb, self.policy.spec)
             check_filming(self.env, self.config)
             self._idle_envs = [self.env]
             self._cleanup = stack.pop_all()
@@ -85,7 +84,6 @@ class Rig:
     def close(self) -> None:
         self._cleanup.close()
         vars(self).pop("policy", None)  # The workers need its memory.
-        release_cached_memory()
 
     def _another_env(self) -> Env:
         env = make_env(self.config.env or "", self.config.env_kwargs)

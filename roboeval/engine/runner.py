@@ -19,6 +19,7 @@ from roboeval.engine.request import Request, make_request
 from roboeval.engine.rig import Rig
 from roboeval.engine.run_folder import RunFolder, new_manifest, open_run_folder
 from roboeval.errors import ConfigError, RoboevalError, RunFailedError
+from roboeval.policy.cuda import release_cached_memory
 from roboeval.sim.env import Replayable
 from roboeval.store import layout
 from roboeval.store.manifest import RunStatus
@@ -106,6 +107,7 @@ def _carry_out(plan: Plan, rig: Rig, crew: Crew, folder: RunFolder) -> Run:
     indices, unfilmed = resume.remaining(plan, read_episodes(plan.folder))
     if pooled:
         rig.close()
+        release_cached_memory()
     video_workers = folder.manifest.provenance.beside_loop["video_workers"]
     lanes = crew.lanes(config, int(config.workers or 1) if pooled else video_workers)
     execution = Execution(plan, lanes)

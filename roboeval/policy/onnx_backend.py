@@ -64,7 +64,8 @@ class OnnxBackend(Backend):
             self._first_inputs = inputs
         names = self.wanted or list(self.info.outputs)
         # `run` repeats checks that the core makes, which takes a third of a small model's call.
-        values = self._session._sess.run(names, inputs, None)
+        # The core is private, so a later ONNX Runtime may have none.
+        values = getattr(self._session, "_sess", self._session).run(names, inputs, None)
         return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values, strict=True))
 
     def holds_state(self) -> bool:
@@ -106,14 +107,15 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # It prints its troubles with CUDA.
-            session = ort.InferenceSession(str(checkpoint.path), options, _providers(gpu))
-    except Exception as error:  # Its exception types share no base class.
-        raise CheckpointError(
-            f"ONNX Runtime can't load {checkpoint.path}. Is it truncated, or missing its "
-            f"external data? {first_line(error)}"
-        ) from None
+    with contextlib.redirect_stdout(sys.stderr):  # It prints its troubles with CUDA.
+        providers = _providers(gpu)
+        try:
+            session = ort.InferenceSession(str(checkpoint.path), options, providers)
+        except Exception as error:  # Its exception types share no base class.
+            raise CheckpointError(
+                f"ONNX Runtime can't load {checkpoint.path}. Is it truncated, or missing its "
+                f"external data? {first_line(error)}"
+            ) from None
     session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
     return session
 

@@ -26,12 +26,12 @@ class PythonBackend(Backend):
         own = validated(PolicySpec, getattr(policy, "spec", {}), "The policy's spec")
         self.spec = overridden(own, config)
         self.info = ModelInfo("python", "cpu")
-        self._torch: Any = sys.modules.get("torch")  # The policy may draw from its generator.
-        self._undo = ExitStack()
-        if self._torch:
+        self._threads, self._undo = config.threads or 1, ExitStack()
+        if torch := sys.modules.get("torch"):
             from roboeval.policy.torch_state import keeping_generators
 
             self._undo.enter_context(keeping_generators())
+            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
 
     def predict(self, inputs: Arrays) -> Arrays:
         result = self._predict(inputs)
@@ -39,8 +39,9 @@ class PythonBackend(Backend):
         return {name: np.asarray(outputs[name]) for name in self.wanted or outputs}
 
     def reset(self, seed: int) -> None:
-        if self._torch:
-            self._torch.manual_seed(seed)
+        if torch := sys.modules.get("torch"):  # The policy may use it, and may import it late.
+            torch.manual_seed(seed)
+            torch.set_num_threads(self._threads)
         self._reset(seed)
 
     def close(self) -> None:

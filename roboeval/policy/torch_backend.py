@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from roboeval.config.base import validated
 from roboeval.config.code import load_object, users_code
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
@@ -76,8 +77,10 @@ class TorchBackend(Backend):
             self._state = ModuleState(self.module)
         torch.manual_seed(seed)
         own_reset = getattr(self.module, "reset", None)
-        if inspect.ismethod(own_reset) and not _required_parameters(own_reset):
-            own_reset()
+        if inspect.ismethod(own_reset) and set(needs := _required_parameters(own_reset)) <= {
+            "seed"
+        }:
+            own_reset(**dict.fromkeys(needs, seed))
         self._generators = self._generator_states()
 
     def holds_state(self) -> bool:
@@ -124,9 +127,16 @@ def open_module(module: torch.nn.Module, config: RolloutConfig, borrowed: bool) 
     device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     if config.device not in ("auto", device.type, str(device)):
         raise ConfigError(f"The module is on {device}, not {config.device}. Move it there first.")
-    own = getattr(module, "spec", None)
-    spec = overridden(own if isinstance(own, PolicySpec) else PolicySpec(), config)
+    spec = overridden(_own_spec(module), config)
     return TorchBackend(module, spec, device, config.threads, format="module")
+
+
+def _own_spec(module: torch.nn.Module) -> PolicySpec:
+    """Other libraries give modules a `spec` too, which has none of these keys."""
+    own = getattr(module, "spec", None)
+    if isinstance(own, dict) and own.keys() & PolicySpec.model_fields.keys():
+        return validated(PolicySpec, own, "The module's spec")
+    return own if isinstance(own, PolicySpec) else PolicySpec()
 
 
 def choose_device(name: str) -> torch.device:

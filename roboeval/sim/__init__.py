@@ -1,3 +1,5 @@
+"""Environments, their cameras, and videos drawn from recorded states."""
+
 import importlib
 import os
 

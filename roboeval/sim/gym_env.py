@@ -57,6 +57,10 @@ class GymEnv:
         self._observation, self._info = self._env.reset(seed=seed)
         return StepResult(success=_success_in(self._info))
 
+    def rest_action(self) -> np.ndarray | None:
+        has_one = self._env.has_wrapper_attr("rest_action")
+        return self._env.get_wrapper_attr("rest_action")() if has_one else None
+
     def step(self, action: np.ndarray) -> StepResult:
         answer = self._env.step(self._actions.unflatten(action))
         self._observation, reward, terminated, truncated, self._info = answer
@@ -85,6 +89,19 @@ class GymEnv:
 
     def close(self) -> None:
         self._env.close()
+
+
+class PixelMujocoGymEnv(GymEnv):
+    """Its observation is already an image, so it is filmed as it runs."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
+        core: Any = env.unwrapped
+        self._simulation = Simulation(core.model, core.data)
+        super().__init__(env, max_steps)
+
+    def reset(self, seed: int) -> StepResult:
+        self._simulation.restore_pristine_model()
+        return super().reset(seed)
 
 
 class MujocoGymEnv(GymEnv):
@@ -120,6 +137,10 @@ class MujocoGymEnv(GymEnv):
                 "Wrap it in a class that follows roboeval.Env."
             )
         self.simulation.refresh_assets()
+        if self._marks_goal and hasattr(self.unwrapped, "_is_success"):  # Its reset doesn't say.
+            seen = self.unwrapped._get_obs()
+            solved = self.unwrapped._is_success(seen["achieved_goal"], seen["desired_goal"])
+            return StepResult(success=bool(solved))
         return result
 
     def step(self, action: np.ndarray) -> StepResult:
@@ -146,10 +167,11 @@ class MujocoGymEnv(GymEnv):
         super().close()
 
 
-def is_mujoco(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether it can be replayed. An observation that is already an image couldn't be."""
+def adapter_for(env: gymnasium.Env[Any, Any]) -> type[GymEnv]:
+    if not isinstance(getattr(env.unwrapped, "data", None), mujoco.MjData):
+        return GymEnv
     images = any(is_image(leaf) for _, leaf in observation_leaves(env.observation_space).values())
-    return isinstance(getattr(env.unwrapped, "data", None), mujoco.MjData) and not images
+    return PixelMujocoGymEnv if images else MujocoGymEnv
 
 
 def _success_in(info: Mapping[str, Any]) -> bool | None:

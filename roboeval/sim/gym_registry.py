@@ -15,7 +15,7 @@ from roboeval.config.code import import_code
 from roboeval.errors import EnvError
 from roboeval.messages import nearest
 from roboeval.sim import gl
-from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, is_mujoco
+from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, adapter_for
 
 _NAMESPACES = {
     "gym_aloha": 'Install roboeval with its "aloha" extra.',
@@ -43,7 +43,7 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
     try:
         env = _without_order_check(gymnasium.make(env_id, **options))
         can_draw = "rgb_array" in env.metadata.get("render_modes", ())
-        if can_draw and not (env.render_mode or is_mujoco(env) or _is_aloha(env)):
+        if can_draw and not (env.render_mode or adapter_for(env) is MujocoGymEnv or _is_aloha(env)):
             env.close()
             options["render_mode"] = "rgb_array"
             env = gymnasium.make(env_id, **options)
@@ -53,12 +53,14 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
 
 
 def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
+    if type(env) is gymnasium.wrappers.TimeLimit:  # So that --max-steps can go past it.
+        max_steps, env = env._max_episode_steps, env.env
     env = _without_order_check(env)
     if _is_aloha(env):
         from roboeval.sim.aloha import AlohaEnv
 
         return AlohaEnv(env, max_steps)
-    return (MujocoGymEnv if is_mujoco(env) else GymEnv)(env, max_steps)
+    return adapter_for(env)(env, max_steps)
 
 
 def _without_order_check(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:

@@ -69,7 +69,8 @@ class ActionLayout:
 
 def _as_member(values: np.ndarray, space: Any) -> Any:
     shaped = values.reshape(space.shape) + getattr(space, "start", 0)
-    return shaped.astype(space.dtype)[()]  # A Discrete space wants a scalar.
+    member = np.asarray(shaped, space.dtype)
+    return member[()] if isinstance(space, spaces.Discrete) else member
 
 
 def _nested(space: spaces.Space[Any], values: Mapping[Path, Any], path: Path) -> Any:

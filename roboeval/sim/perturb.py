@@ -9,19 +9,24 @@ import numpy as np
 
 from roboeval.config.env_spec import ACTION_MASK
 from roboeval.config.perturbation import Perturbation
+from roboeval.config.policy_spec import PolicySpec
 from roboeval.errors import ConfigError
 from roboeval.sim.cameras import camera_names
 from roboeval.sim.env import Env, StepResult
 from roboeval.sim.simulation import Simulation, simulation_of
 
 
-def check_perturbation(env: Env, perturb: Perturbation, cameras: Collection[str]) -> None:
+def check_perturbation(env: Env, perturb: Perturbation, policy: PolicySpec) -> None:
     """One that could have no effect would pass for robustness."""
-    simulation = simulation_of(env)
+    simulation, cameras = simulation_of(env), policy.cameras
     if perturb.edits_model and simulation is None:
         raise ConfigError("This environment has no MuJoCo model for `perturb` to change.")
     if (perturb.pixel_noise or perturb.camera_offset or perturb.light != (1, 1)) and not cameras:
         raise ConfigError("`perturb` changes the picture, but this policy reads no camera.")
+    if perturb.state_noise and not _reads_noisy_state(env, policy.state_keys):
+        raise ConfigError(
+            "perturb.state_noise is for floating-point state, and the policy reads none."
+        )
     if perturb.action_noise and not env.spec.action_dim:
         raise ConfigError("perturb.action_noise is for continuous actions, and there are none.")
     if perturb.mass[0] == 0:
@@ -77,6 +82,15 @@ def _scale_mass(model: mujoco.MjModel, factor: float) -> None:
     model.eq_data[:], stat.extent, stat.meansize, stat.center[:] = kept
 
 
+def _reads_noisy_state(env: Env, keys: Sequence[str]) -> bool:
+    state = env.read(keys)  # It may hold more than was asked for.
+    return any(_takes_noise(key, state[key]) for key in keys)
+
+
+def _takes_noise(key: str, value: np.ndarray) -> bool:
+    return np.asarray(value).dtype.kind == "f" and key != ACTION_MASK
+
+
 class _Noisy:
     """What the policy reads and does. Snapshots and videos keep to the real environment."""
 
@@ -98,7 +112,7 @@ class _Noisy:
         state = {key: np.asarray(value) for key, value in self._env.read(keys).items()}
         std = self._perturb.state_noise
         for key, value in state.items():
-            if std and value.dtype.kind == "f" and key != ACTION_MASK:
+            if std and _takes_noise(key, value):
                 state[key] = value + self._state_rng.normal(0, std, value.shape)
         return state
 

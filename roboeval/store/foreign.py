@@ -33,7 +33,10 @@ class Totals(Record):
 
 def totals_of(data: Any, file: Traversable) -> Totals:
     if not isinstance(data, dict) or "episode_rewards" not in data:
-        raise RunFolderError(f"{file} is neither a rollout summary nor LeRobot's {EVAL_INFO}.")
+        raise RunFolderError(
+            f"{file} is neither a rollout summary, which has the key episode_rewards, "
+            f"nor LeRobot's {EVAL_INFO}."
+        )
     return parse_record(Totals, data, file)
 
 

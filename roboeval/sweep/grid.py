@@ -78,6 +78,7 @@ def check_settings(cells: Sequence[Cell], crew: Crew) -> None:
     for cell in cells[1:]:
         is_new = not (cell.folder / layout.MANIFEST).is_file()
         if is_new and cell.request.source == cells[0].request.source:
+            log.info("%s: checking", cell.label)
             check_request(cell.request.changed(out=None), crew)
 
 

@@ -301,4 +301,4 @@ def test_f5_a_name_that_the_output_cannot_encode_is_still_listed():
     counter_run([0], episodes=1, out="runs/résultats")
     listed = python("-m", "roboeval", "list", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert listed.returncode == 0, listed.stderr
-    assert r"r\xe9sultats" in listed.stdout
+    assert "résultats" in listed.stdout

@@ -61,3 +61,28 @@ class Shaped(gymnasium.Env):
 for kind in (Nested, Shaped):
     if f"{kind.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=12)
+
+
+class Heavier(gymnasium.Wrapper):
+    """Edits its model at each reset, as domain randomisation does."""
+
+    def __init__(self, pixels=False):
+        env = gymnasium.make("Reacher-v5")
+        if pixels:
+            space = spaces.Dict(state=env.observation_space, eye=Nested.observation_space["pixels"])
+            eye = np.zeros((6, 8, 3), np.uint8)
+            env = gymnasium.wrappers.TransformObservation(
+                env, lambda state: {"state": state, "eye": eye}, space
+            )
+        super().__init__(env)
+
+    def reset(self, **options):
+        self.unwrapped.model.dof_armature[:] *= 1.5
+        return super().reset(**options)
+
+    def rest_action(self):
+        return np.array([0.25, -0.5])
+
+
+def reacher():
+    return gymnasium.make("Reacher-v5")

@@ -49,6 +49,16 @@ class Unstable(Slider):
         return self.data.time > 0
 
 
+class Solved(Slider):
+    def success(self):
+        return self.data.time == 0
+
+
+class Overflowing(Unstable):
+    def reward(self):
+        return 4.0 if self.data.time < 0.1 else np.inf
+
+
 class Bare:
     """Steps MuJoCo by itself, with a goal that MuJoCo's own reset would reach."""
 

@@ -209,3 +209,26 @@ def test_a_wrong_step_result_is_bad_input(monkeypatch, result, said):
     monkeypatch.setattr("roboeval.engine.rig.make_env", lambda *_: tasks.Counter())
     with pytest.raises(RoboevalError, match=said):
         rollout(Scripted(), env=COUNTER)
+
+
+def test_e2_a_python_policy_that_draws_from_torch_repeats():
+    policy = Scripted(lambda _: torch.randn(1, 2).numpy())
+    third = actions(rollout(policy, env=COUNTER, episodes=3, no_video=True), 2)
+    torch.manual_seed(99)
+    alone = actions(rollout(policy, env=COUNTER, episodes=1, seed=2, no_video=True))
+    np.testing.assert_array_equal(alone, third)
+
+
+def test_a_modules_own_spec_may_be_a_dict_and_its_reset_may_take_the_seed():
+    class Actor(torch.nn.Module):
+        spec = {"inputs": {"x": {"state": "count", "scale": 10}}}
+        offset = 0
+
+        def reset(self, seed):
+            self.offset = 1
+
+        def forward(self, x):
+            return x + self.offset
+
+    run = rollout(Actor(), env=COUNTER, episodes=1, no_video=True)
+    assert actions(run)[:3, 0].tolist() == [1, 11, 21]

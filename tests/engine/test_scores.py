@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from roboeval import load_run, rollout
+from roboeval import compare, load_run, rollout
 from tests.support import (
     COUNTER,
     ECHO,
@@ -38,6 +38,12 @@ def test_s2_a_goal_met_at_reset_warns_and_is_no_success(caplog):
     assert "already met at reset" in caplog.text
     assert "already met at reset" in run.manifest.warnings[0]
     assert run.success_rate == 0
+
+
+def test_s2_a_mujoco_task_is_asked_at_reset_too():
+    policy = Scripted(inputs={"x": {"state": "qpos"}})
+    run = rollout(policy, env=SLIDER.replace(":Slider", ":Solved"), episodes=1, no_video=True)
+    assert (run.episodes[0].success_at_reset, run.success_rate) == (True, 0)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +101,13 @@ def test_s4_divergence_is_never_a_success():
     episode = rollout(policy, env=UNSTABLE, episodes=1, no_video=True).episodes[0]
     assert episode.success_step == 0
     assert (episode.status, episode.success) == ("diverged", False)
+
+
+def test_s4_nor_is_it_one_by_its_reward_or_with_a_reward_that_is_not_finite():
+    policy = Scripted(inputs={"x": {"state": "qpos"}})
+    run = rollout(policy, env=SLIDER.replace(":Slider", ":Overflowing"), episodes=1, no_video=True)
+    assert (run.episodes[0].status, run.episodes[0].max_reward) == ("diverged", 4)
+    assert (run.success_rate, compare(run, run, success_reward=4).runs[0].successes) == (0, 0)
 
 
 def test_s4_also_where_the_environment_steps_mujoco_itself():

@@ -14,7 +14,11 @@ import psutil
 import pytest
 import torch
 
-from roboeval import RoboevalError, load_run, rollout
+from roboeval import RoboevalError, RolloutConfig, load_run, rollout
+from roboeval.engine.threads import with_counts
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.onnx_backend import OnnxBackend
+from roboeval.store.files import atomic
 from roboeval.store.lock import writing
 from tests.assets import models
 from tests.support import (
@@ -22,6 +26,7 @@ from tests.support import (
     CHUNKER,
     COUNTER,
     ECHO,
+    SEEK_GOAL,
     SLIDER,
     Scripted,
     actions,
@@ -73,6 +78,29 @@ def test_r8_threads_are_capped_in_workers_and_recorded():
     run = rollout("p.pt", workers=2, threads=1, episodes=1, **options)
     assert run.episodes[0].max_reward == 1
     assert run.manifest.provenance.threads == {"torch": 1, "opencv": 1, "llvmpipe": 1}
+
+
+@pytest.mark.parametrize("make", [models.Noisy, Scripted])
+def test_r8_torch_is_capped_in_the_callers_process_for_the_run_only(make):
+    before = torch.get_num_threads()
+    options = {"env": f"{ASSETS}/tasks.py:Counting", "episodes": 1, "no_video": True}
+    torch.set_num_threads(3)
+    try:
+        assert rollout(make(), threads=1, **options).episodes[0].max_reward == 1
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_r8_onnx_runtime_is_capped(seeker, threads):
+    backend = OnnxBackend(Checkpoint(seeker), RolloutConfig(threads=threads))
+    assert backend._session.get_session_options().intra_op_num_threads == threads
+
+
+@pytest.mark.parametrize(("cores", "workers", "each"), [(16, 4, 4), (8, 1, 4), (2, 3, 1)])
+def test_r8_workers_share_the_cores(cores, workers, each):
+    assert with_counts(RolloutConfig(workers=workers), cores).threads == each
 
 
 def test_a_batch_is_refilled_at_once_and_gives_the_same_episodes():
@@ -155,11 +183,24 @@ def test_f2_a_worker_that_hangs_or_crashes_costs_one_episode_until_resumed(cli, 
     assert contents("r/ep00") == before
 
 
+def test_f2_a_crash_in_a_batch_costs_only_the_episode_that_causes_it(seeker):
+    Path("faults.json").write_text(json.dumps({1: "crash"}))
+    run = rollout(seeker, env=FRAGILE, episodes=4, workers=2, batch_size=2, no_video=True)
+    assert [each.status for each in run.episodes] == ["ok", "error", "ok", "ok"]
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -187,15 +228,13 @@ def test_f1_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
     wait_until(moment.exists)
     time.sleep(chance.uniform(0, 0.1))
     children = process.children(recursive=True)
-    os.killpg(process.pid, how) if how == signal.SIGINT else process.send_signal(
-        how
-    )  # As Ctrl-C does.
+    if how == signal.SIGINT:
+        os.killpg(process.pid, how)  # As Ctrl-C does.
+    else:
+        process.send_signal(how)
 
     assert process.wait(30) == (-how if how == signal.SIGKILL else 130)
-    alive = psutil.wait_procs(children, timeout=0)[1]
-    wait_until(
-        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in alive), 15
-    )
+    wait_until(lambda: not any(map(is_alive, children)), 15)
     assert "Traceback" not in Path("log").read_text()
     broken = load_run("r")
     assert broken.status == "interrupted"
@@ -207,6 +246,45 @@ def test_f1_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
     assert len(read_video("r/ep11/rollout_above.mp4")[1]) == 20
     assert len(list(Path("r").rglob("*.mp4"))) == 12
     assert not list(Path("r").rglob(".*"))
+
+
+def test_f1_a_hung_worker_does_not_outlive_a_killed_parent(seeker):
+    Path("faults.json").write_text(json.dumps({0: "hang"}))
+    flags = [f"--ckpt={seeker}", f"--env={FRAGILE}", "--episode-timeout=600", "--no-video"]
+    process = psutil.Popen([sys.executable, "-m", "roboeval", "rollout", *flags, "-o", "r"])
+    wait_until(Path("r/ep00").exists)
+    time.sleep(0.5)
+    children = process.children(recursive=True)
+    process.kill()
+    process.wait()
+    wait_until(lambda: not any(map(is_alive, children)), 15)
+
+
+def test_f1_a_file_cut_off_in_mid_write_never_has_its_name():
+    def write():
+        with atomic(Path("run.json")) as file:
+            file.write(b"{")
+            file.flush()
+            assert Path("run.json").read_text() == "before"
+            raise KeyboardInterrupt
+
+    Path("run.json").write_text("before")
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert contents(".") == {Path("run.json"): b"before"}
+
+
+@pytest.mark.parametrize("env", [SLIDER, COUNTER])
+def test_f3_ffmpeg_failing_at_the_very_end_is_noticed(cli, monkeypatch, env):
+    ffmpeg = Path("ffmpeg").absolute()
+    ffmpeg.write_text('#!/bin/sh\nfor f; do :; done\ncat > "$f"\necho "No space" >&2\nexit 1\n')
+    ffmpeg.chmod(0o755)
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(ffmpeg))
+    write_onnx("p.onnx", ECHO, SEEK_GOAL if env == SLIDER else None)
+    result = cli("rollout", "--ckpt=p.onnx", "--env", env, "--episodes=1", "-o", "r")
+    assert (result.code, "No space" in result.err) == (1, True)
+    assert load_run("r").episodes[0].status == "ok"
+    assert not list(Path("r").rglob("*mp4*"))
 
 
 def test_f3_ffmpeg_dying_keeps_the_results(cli, seeker, monkeypatch):
@@ -221,23 +299,21 @@ def test_f3_ffmpeg_dying_keeps_the_results(cli, seeker, monkeypatch):
     assert read_json("r/rollout_summary.json")["episodes"][2]["artifact_paths"]["video"]
 
 
-def test_f3_a_full_disk_keeps_the_finished_episodes(cli, seeker, monkeypatch):
+@pytest.mark.parametrize("stays_full", [False, True])
+def test_f3_a_full_disk_keeps_the_finished_episodes(cli, seeker, monkeypatch, stays_full):
     opened = Path.open
 
     def full_from_the_third(path, mode="r", *args, **kwargs):
-        return opened(
-            Path("/dev/full") if "ep02" in path.parts and "w" in mode else path,
-            mode,
-            *args,
-            **kwargs,
-        )
+        full = "ep02" in path.parts or (stays_full and Path("r/ep02").exists())
+        return opened(Path("/dev/full") if full and "w" in mode else path, mode, *args, **kwargs)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", full_from_the_third)
         result = cli("rollout", "--ckpt", seeker, "--env", SLIDER, "--no-video", "-o", "r")
     assert result.code == 1
     assert "No space left on device" in result.err
-    assert read_json("r/rollout_summary.json")["num_episodes"] == 2
+    assert len(load_run("r").episodes) == 2
+    assert stays_full or read_json("r/rollout_summary.json")["num_episodes"] == 2
     assert len(rollout(resume="r").episodes) == 5
 
 

@@ -161,7 +161,9 @@ def test_formats_that_hold_code_need_the_opt_in(model, refused, save):
 
 
 @pytest.mark.parametrize("save", [save_traced, save_exported])
-def test_c5_a_graph_frozen_in_training_mode_is_refused(model, refused, save):
+@pytest.mark.parametrize("without", [1, 2], ids=["dropout", "batch norm"])
+def test_c5_a_graph_frozen_in_training_mode_is_refused(model, refused, save, without):
+    model.net[without] = torch.nn.Identity()
     assert "training mode" in refused("rollout", "--ckpt", save(model), "--trust-checkpoint")
 
 

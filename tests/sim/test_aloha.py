@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from roboeval import rollout
+from roboeval import RoboevalError, rollout
 from roboeval.sim.loading import make_env
 from tests.support import Scripted, read_video
 
@@ -44,3 +44,10 @@ def test_it_runs_past_its_own_limit_and_draws_nothing_itself():
     with closing(make_env("gym_aloha/AlohaTransferCube-v0", {})) as env:
         env.step(np.zeros(14))
         assert env.unwrapped._env.physics._contexts is None
+
+
+def test_s4_divergence_is_named():
+    with closing(make_env("gym_aloha/AlohaTransferCube-v0", {})) as env:
+        env.simulation.data.qvel[:] = 1e12
+        with pytest.raises(RoboevalError, match="diverged"):
+            env.step(np.zeros(14))

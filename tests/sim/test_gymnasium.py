@@ -11,9 +11,10 @@ import pytest
 
 from roboeval import RoboevalError, load_run, rollout
 from roboeval.sim.loading import make_env
-from tests.support import CONFIGS, Scripted, actions, read_video, trajectory, write_onnx
+from tests.support import ASSETS, CONFIGS, Scripted, actions, read_video, trajectory, write_onnx
 
 NESTED = "tests.assets.gym_tasks:Nested-v0"
+HEAVIER = f"{ASSETS}/gym_tasks.py:Heavier"
 needs_fetch = pytest.mark.skipif(
     not importlib.util.find_spec("gymnasium_robotics"), reason="needs gymnasium-robotics"
 )
@@ -92,6 +93,39 @@ def test_the_step_limit_can_be_raised_and_a_model_without_cameras_is_filmed():
     )
     assert run.episodes[0].num_steps == 60
     assert (run.path / "ep00/rollout_free.mp4").exists()
+
+
+def test_so_can_that_of_an_environment_that_a_file_makes():
+    options = {"env": f"{ASSETS}/gym_tasks.py:reacher", "episodes": 1, "no_video": True}
+    assert rollout(Scripted(), **options).episodes[0].num_steps == 50
+    assert rollout(Scripted(), max_steps=60, **options).episodes[0].num_steps == 60
+
+
+@pytest.mark.parametrize("pixels", [False, True])
+def test_e2_edits_to_the_model_last_one_episode(pixels):
+    inputs = {"x": {"state": "state" if pixels else "observation"}}
+    push = Scripted(lambda _: np.ones((1, 2)), inputs=inputs)
+    options = {"env": HEAVIER, "env_kwargs": {"pixels": pixels}, "no_video": True}
+    third = rollout(push, episodes=3, **options).episodes[2]
+    assert rollout(push, episodes=1, seed=2, **options).episodes[0].reward == third.reward
+
+
+def test_a_wrapper_can_say_how_to_hold_still():
+    options = {"latency_ms": 20, "hold": "repeat", "episodes": 1, "no_video": True}
+    run = rollout(Scripted(horizon=4), env=HEAVIER, **options)
+    assert actions(run)[0].tolist() == [0.25, -0.5]
+
+
+@needs_fetch
+def test_s2_fetch_says_when_it_starts_at_its_goal():
+    with closing(make_env("FetchReach-v4", {})) as env:
+        found = set()
+        for seed in range(150):
+            solved = env.reset(seed).success
+            start, goal = env.read(["achieved_goal", "desired_goal"]).values()
+            assert solved == (np.linalg.norm(start - goal) < 0.05)
+            found.add(solved)
+    assert found == {True, False}
 
 
 def test_s4_divergence_inside_gymnasium():

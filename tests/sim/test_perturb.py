@@ -62,3 +62,9 @@ def test_state_noise_has_the_stated_spread():
 def test_one_that_could_have_no_effect_is_refused(perturb, said):
     with pytest.raises(RoboevalError, match=said):
         rollout(Scripted(), env=COUNTER, perturb=perturb)
+
+
+def test_state_noise_for_a_policy_that_reads_only_pixels_is_refused():
+    policy = Scripted(inputs={"image": {"camera": "eye", "size": "8x8"}})
+    with pytest.raises(RoboevalError, match="reads none"):
+        rollout(policy, env=COUNTER, perturb={"state_noise": 0.1})

@@ -118,6 +118,7 @@ def test_f6_a_flipped_byte_is_named_and_nothing_is_restored(cli, run):
     for result in (cli("verify", "a.zip"), cli("restore", "a.zip", "-o", "out")):
         assert result.code == 1
         assert "ep00/rollout_eye.mp4" in result.err
+    assert "rollout_eye.mp4 is damaged" in cli("report", "a.zip", "-o", "page.html").err
     assert sorted(path.name for path in Path().iterdir()) == ["a.zip", "runs", "wins.json"]
 
 

@@ -12,10 +12,12 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from roboeval.analysis.matching import seed_of
+from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.reading import episode_folders
 from roboeval.store.run import Run
+from roboeval.store.zips import DAMAGE
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +86,10 @@ class _Videos:
 
     def _source(self, file: Traversable) -> str | None:
         if (self._embed or not isinstance(file, Path)) and self._room > 0:
-            content = file.read_bytes()
+            try:
+                content = file.read_bytes()
+            except DAMAGE as error:
+                raise RunFolderError(f"{file} is damaged: {error}.") from None
             self._room -= len(content)
             if self._room > 0:
                 return f"data:video/mp4;base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,77 @@
+"""A run can be finished or filmed wherever it has moved, but only as the run that it was."""
+
+import shutil
+from pathlib import Path
+
+import mujoco
+import pytest
+import torch
+
+from roboeval import compare, load_run, rollout
+from tests.assets import models
+from tests.support import ASSETS, write_yaml
+
+TINY = ["--video-size=32x32", "--camera=above"]
+
+
+@pytest.fixture
+def run():
+    """A training run that holds its own task, model and weights."""
+    Path("runs/x").mkdir(parents=True)
+    for name in ("tasks.py", "models.py", "slider.xml"):
+        shutil.copy(ASSETS / name, "runs/x")
+    torch.save(models.Chunker().state_dict(), "runs/x/step1.pt")
+    policy = {"factory": "models.py:Chunker", "inputs": {"state": {"state": "goal"}}}
+    write_yaml("runs/x/roboeval.yaml", env="tasks.py:Slider", policy=policy, no_video=True)
+    return rollout("step1", episodes=1, out="runs/x/r")
+
+
+def edit(name, old, new):
+    file = Path("runs/x", name)
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_f5_a_moved_training_run_is_resumed_and_filmed(cli, run):
+    expected = rollout("step1", episodes=2).episodes
+    Path("runs/x").rename("essai numéro 2")
+    assert cli("render", "essai numéro 2/r", *TINY).code == 0
+    assert rollout(resume="essai numéro 2/r", episodes=2).episodes == expected
+
+
+def test_f5_a_task_that_moved_elsewhere_can_be_named(cli, refused, run):
+    Path("lab").mkdir()
+    for name in ("tasks.py", "slider.xml"):
+        Path("runs/x", name).rename(Path("lab", name))
+    Path("tasks.py").write_text("raise SystemExit('It has only the name of the task.')")
+    assert "--env" in refused("render", run.path, *TINY)
+    assert cli("render", run.path, *TINY, "--env=lab/tasks.py:Slider").code == 0
+    resume = ["rollout", "--resume", run.path, "--episodes=2"]
+    assert "env was" in refused(*resume, "--env=lab/tasks.py:Unstable")
+    assert cli(*resume, "--env=lab/tasks.py:Slider").code == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (("slider.xml", 'kp="100"', 'kp="90"'), "the MuJoCo model"),
+        (("tasks.py", "> -0.1", "> -0.25"), "the code of env"),
+        (("models.py", "Dropout(0.5)", "Dropout(0.25)"), "the code of policy.factory"),
+    ],
+)
+def test_f4_resuming_with_an_edited_file_is_refused(refused, run, change, said):
+    edit(*change)
+    assert said in refused("rollout", "--resume", run.path, "--episodes=2")
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        (("slider.xml", 'kp="100"', 'kp="90"'), "provenance.model_hash"),
+        (("tasks.py", "> -0.1", "> -0.25"), "provenance.code_sha256.env"),
+    ],
+)
+def test_s6_an_edited_task_is_recorded_and_named(run, change, key):
+    edit(*change)
+    warnings = compare(run, rollout("step1", episodes=1)).warnings
+    assert any(f"same task ({key})" in warning for warning in warnings)
+    assert load_run(run.path).manifest.provenance.packages["mujoco"] == mujoco.__version__
