@@ -35,7 +35,8 @@ def percent_range(interval: tuple[float, float]) -> str:
 def first_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:limit] if lines else type(error).__name__
+    line = lines[0] if lines else type(error).__name__
+    return line if len(line) <= limit else f"{line[:limit]}..."
 
 
 def printable(text: str) -> str:

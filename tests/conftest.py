@@ -64,7 +64,8 @@ def refused(cli):
         assert result.code == 2, result
         assert "Traceback" not in result.err
         assert not result.out
-        assert set(Path().rglob("*")) == before
+        # Python itself caches the user's code.
+        assert not {p for p in set(Path().rglob("*")) ^ before if "__pycache__" not in p.parts}
         return result.err[result.err.index("error:") :]
 
     return invoke

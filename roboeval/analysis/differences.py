@@ -21,9 +21,8 @@ _TASK_KEYS = (
 )
 _TIMING_CAUSES = {
     "on different hardware": ("provenance.cpu", "provenance.device", "provenance.gl_renderer"),
-    "with different numbers of workers or threads": (
-        "workers",
-        "threads",
+    "with different numbers of workers or threads": ("workers", "threads"),
+    "with different numbers of videos being drawn beside the loop": (
         "provenance.beside_loop.video_workers",
     ),
 }

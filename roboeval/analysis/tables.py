@@ -111,10 +111,14 @@ class Statement(NamedTuple):
 
 
 def verdicts(comparison: Comparison) -> list[Statement]:
-    return [_verdict(pair, adjusted=len(comparison.pairs) > 1) for pair in comparison.pairs]
+    first, *later = comparison.runs
+    return [
+        _verdict(pair, adjusted=len(later) > 1, cut_short=bool(first.not_ok or run.not_ok))
+        for pair, run in zip(comparison.pairs, later, strict=True)
+    ]
 
 
-def _verdict(pair: Pair, adjusted: bool) -> Statement:
+def _verdict(pair: Pair, adjusted: bool, cut_short: bool) -> Statement:
     headline = {
         "b_better": f"{pair.b} is better than {pair.a}",
         "a_better": f"{pair.b} is worse than {pair.a}",
@@ -125,7 +129,8 @@ def _verdict(pair: Pair, adjusted: bool) -> Statement:
     holm = f", {pair.p_adjusted:.2g} after Holm's correction" if adjusted and pair.p_value else ""
     details = [f"{_evidence(pair)}{holm}; {basis}"]
     if pair.reward.metric != pair.metric:
-        details.append(_evidence(pair.reward))
+        no_test = "rewards aren't comparable, as some episodes were cut short"
+        details.append(no_test if cut_short else _evidence(pair.reward))
     if pair.withheld:
         details.append(f"no verdict: {pair.withheld}")
     elif pair.episodes_needed:
@@ -133,7 +138,10 @@ def _verdict(pair: Pair, adjusted: bool) -> Statement:
             f"about {pair.episodes_needed} episodes each would show a difference of this size"
         )
     elif pair.verdict == "undecided" and pair.difference_ci95:
-        details.append("no difference was seen; the interval says how large one could still be")
+        details.append(
+            f"no difference in {pair.metric.replace('_', ' ')} was seen; "
+            "its interval says how large one could still be"
+        )
     for label, seeds in ((pair.a, pair.only_a_succeeds), (pair.b, pair.only_b_succeeds)):
         if seeds:
             noun = "seeds" if len(seeds) > 1 else "seed"

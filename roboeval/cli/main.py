@@ -7,6 +7,7 @@ import io
 import logging
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -35,6 +36,23 @@ COMMANDS = (
 )
 for _name in COMMANDS:
     app.command(_name)(importlib.import_module(f"roboeval.cli.{_name}").command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"roboeval {metadata.version('roboeval')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _AboveProgressBars(logging.Handler):

@@ -45,7 +45,7 @@ def short_path(path: str | Path) -> str:
 def _reward(summary: RolloutSummary) -> str:
     rewards, best = summary.episode_rewards, summary.avg_max_reward
     text = f"mean {summary.avg_reward:.6g}, from {min(rewards):.6g} to {max(rewards):.6g}"
-    return text if best is None else f"{text}; best step {best:.3g} on average"
+    return text if best is None else f"{text}; max reward {best:.3g} on average"
 
 
 def _latency(run: Run, config: dict[str, Any]) -> str:

@@ -102,7 +102,9 @@ def _write_report(runs: Mapping[Cell, Run], folder: Path) -> str:
     from roboeval.analysis.comparison import compare_runs
     from roboeval.analysis.report.page import write_report
     from roboeval.cli.printing import short_path
+    from roboeval.sweep.grid import warn_of_edits
 
+    warn_of_edits(runs.values())
     comparison = compare_runs(list(runs.values()), None, [cell.label for cell in runs])
     page = write_report(list(runs.values()), comparison, folder / "report.html")
     return f"report  {short_path(page)}"

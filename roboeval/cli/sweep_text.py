@@ -37,6 +37,6 @@ def _row(cell: Cell, run: Run) -> dict[str, object]:
         "episodes": score.episodes,
         "success": "-" if score.success_rate is None else f"{score.success_rate:.1%}",
         "95% interval": percent_range(score.success_ci95) if score.success_ci95 else "-",
-        "reward": f"{run.avg_reward:.6g}",
+        "reward": f"{run.avg_reward:.6g}" + (" (cut short)" if score.not_ok else ""),
         "not ok": score.not_ok,
     }

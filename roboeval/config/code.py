@@ -7,12 +7,14 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from roboeval.config.reloading import forget_if_edited
+from roboeval.config.sources import digest, imported_files
 from roboeval.errors import ConfigError, RoboevalError, UserCodeError
 from roboeval.messages import first_line, suggest
 
@@ -37,6 +39,18 @@ def anchored(reference: str, folder: Path) -> str:
     return reference
 
 
+def code_hashes(references: Mapping[str, str | None]) -> dict[str, str]:
+    """Under each key the SHA-256 of its file, and under `key.imports` of the user's other code."""
+    hashes = {}
+    for key, reference in references.items():
+        where = (reference or "").rpartition(":")[0]
+        if where.endswith(".py") and os.path.isfile(where):
+            hashes[key] = hashlib.sha256(Path(where).read_bytes()).hexdigest()
+        if imported := imported_files(where):
+            hashes[f"{key}.imports"] = digest(imported)
+    return hashes
+
+
 def load_object(reference: str) -> Any:
     where, _, name = reference.rpartition(":")
     if not where or not name:
@@ -59,6 +73,7 @@ def import_code(where: str) -> ModuleType:
     with users_code(f"Importing {where}"):
         if where.endswith(".py"):
             return _import_file(Path(where).absolute())
+        forget_if_edited(imported_files(where))
         try:
             return importlib.import_module(where)
         except ModuleNotFoundError as error:
@@ -96,10 +111,11 @@ def _prefer(folder: Path) -> None:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"There is no file {path}. Paths in a config start at its folder.")
-    # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
-    identity = hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()[:8]
-    name = f"{path.stem}_{identity}"
     _prefer(path.parent)
+    forget_if_edited(imported := imported_files(str(path)))
+    # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
+    identity = hashlib.sha256(os.fsencode(path) + digest({path, *imported}).encode())
+    name = f"{path.stem}_{identity.hexdigest()[:8]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None

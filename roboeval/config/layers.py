@@ -17,7 +17,7 @@ from roboeval.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-TRAINING_RUN_CONFIG = "roboeval.yaml"
+_TRAINING_RUN_CONFIGS = ("roboeval.yaml", "roboeval.yml")
 _NUMBER_OR_BOOL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 Layer = dict[str, Any]
@@ -54,7 +54,8 @@ def layer_from(source: ConfigSource, origin: str = "config") -> Layer:
 
 def training_run_config(checkpoint: Path) -> Path | None:
     """The nearest `roboeval.yaml` above a checkpoint."""
-    candidates = (folder / TRAINING_RUN_CONFIG for folder in (checkpoint, *checkpoint.parents))
+    folders = (checkpoint, *checkpoint.parents)
+    candidates = (folder / name for folder in folders for name in _TRAINING_RUN_CONFIGS)
     return next((path for path in candidates if path.is_file()), None)
 
 

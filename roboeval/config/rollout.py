@@ -18,7 +18,7 @@ from roboeval.config.base import (
     Names,
     Size,
 )
-from roboeval.config.code import file_in, names_a_file
+from roboeval.config.code import code_hashes, file_in, names_a_file
 from roboeval.config.perturbation import Perturbation
 from roboeval.config.policy_spec import PolicySpec
 
@@ -97,6 +97,16 @@ class RolloutConfig(Frozen):
     def _path_as_text(cls, ckpt: Any) -> Any:
         return str(ckpt) if isinstance(ckpt, Path) else ckpt
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _named_env(cls, env: Any) -> Any:
+        if not isinstance(env, str | None):
+            raise ValueError(
+                "give the environment's name, so that the run can make it again: demo-transfer, "
+                "a Gymnasium id or 'file.py:Class'."
+            )
+        return env
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
@@ -133,3 +143,7 @@ class RolloutConfig(Frozen):
         """The user's Python files that it names, by key."""
         references = {"env": self.env, "policy.factory": self.policy.factory}
         return {key: file_in(ref) for key, ref in references.items() if ref and names_a_file(ref)}
+
+    def code_hashes(self) -> dict[str, str]:
+        named = {"ckpt": self.ckpt, "env": self.env, "policy.factory": self.policy.factory}
+        return code_hashes(named)

@@ -25,7 +25,7 @@ from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.probes import check_batching, find_state, predict
 from roboeval.policy.protocol import Arrays, Backend
-from roboeval.sim.env import Env, StepResult
+from roboeval.sim.env import Env, StepResult, as_flag
 from roboeval.sim.simulation import start_hash
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,8 @@ def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays,
         feeder.push(0, *observe(env, feeder.needs(0)))
         inputs = feeder.inputs()
     shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
-    with users_code(f"Calling the model with {shapes}"):
+    given = f"a dict of {shapes}" if policy.info.backend == "python" else shapes
+    with users_code(f"Calling the model with {given}"):
         policy.wanted = None
         policy.reset(0)
         outputs = predict(policy, inputs)
@@ -108,13 +109,15 @@ def _check_result(result: object) -> None:
         raise EnvError(f"step() returned a {type(result).__name__}, not a roboeval.StepResult.")
     if np.shape(result.reward) != () or np.asarray(result.reward).dtype.kind not in "biuf":
         raise EnvError(f"The reward must be one number, but it is {result.reward!r:.60}.")
+    for name in ("success", "terminated", "truncated"):
+        as_flag(getattr(result, name), name)
 
 
 def _check_reset(env: Env, seed: int) -> bool | None:
     hashes = set()
     for _ in range(2):
         seed_globals(seed)
-        success: bool | None = getattr(env.reset(seed), "success", None)
+        success = as_flag(getattr(env.reset(seed), "success", None))
         hashes.add(start_hash(env))
     if len(hashes) > 1:
         log.warning(

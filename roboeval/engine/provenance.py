@@ -13,7 +13,6 @@ from roboeval.engine.rig import Rig
 from roboeval.engine.threads import usable_cores
 from roboeval.sim import gl
 from roboeval.sim.simulation import simulation_of
-from roboeval.store.files import sha256_of
 from roboeval.store.manifest import Provenance
 
 _PACKAGES = (
@@ -29,7 +28,7 @@ def provenance_of(rig: Rig) -> Provenance:
         command=sys.argv,
         git_commit=_git_commit(),
         model_hash=simulation.model_hash() if simulation else None,
-        code_sha256={key: sha256_of(file) for key, file in config.code_files.items()},
+        code_sha256=config.code_hashes(),
         packages=_versions(),
         platform=platform.platform(terse=True),
         cpu=f"{_cpu_name()} x {usable_cores()}",

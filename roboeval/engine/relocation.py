@@ -9,6 +9,7 @@ from roboeval.config.code import file_in, names_a_file
 from roboeval.config.layers import Layer
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.store.files import sha256_of
+from roboeval.store.layout import checkpoint_folder
 from roboeval.store.manifest import Manifest
 
 
@@ -31,6 +32,7 @@ def _followed(reference: str, sha256: str, folder: Path) -> str:
     if gone.exists():
         return reference
     tails = [Path(*gone.parts[start:]) for start in range(1, len(gone.parts))]
+    tails.append(Path(checkpoint_folder(sha256), gone.name))  # As `restore` leaves it.
     for root in (*folder.resolve().parents, DEMO_FOLDER):
         for file in (root / tail for tail in tails):
             if file.is_file() and sha256_of(file) == sha256:

@@ -35,6 +35,8 @@ def resolved(
         raise ConfigError("Discrete choices can't be averaged. Drop --ensemble-decay.")
     if decay is not None and action_steps == rows:
         log.warning("At k = %d no chunks overlap, so there is nothing to ensemble.", rows)
+    if not (config.no_video or env.spec.cameras):
+        log.info("The environment has no camera, so nothing is filmed.")
     settled = {
         "policy": spec,
         "deterministic": spec.action.deterministic is True,

@@ -31,13 +31,14 @@ def with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
     stored = stored_config(read_manifest(folder), folder)
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
-    code = (stored["env"], stored["policy"]["factory"])
-    say("resuming, which loads %s", ", ".join(filter(None, (stored["ckpt"], *code))))
     # A cluster is joined only when it is named on this command line.
     left_behind = {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
     if asked.get("latency_ms") == "measured":
         asked = asked | {"latency_ms": stored["latency_ms"]}
-    return merged(stored, left_behind, asked)
+    config = merged(stored, left_behind, asked)
+    code = (config["ckpt"], config["env"], config["policy"]["factory"])
+    say("resuming, which loads %s", ", ".join(filter(None, code)))
+    return config
 
 
 def check_same_run(before: Manifest, now: Manifest) -> list[str]:
@@ -68,9 +69,10 @@ def _changed_files(before: Manifest, now: Manifest) -> Iterator[str]:
     old, new = before.provenance, now.provenance
     if old.model_hash != new.model_hash:
         yield "the MuJoCo model or version"
-    for key, sha256 in new.code_sha256.items():
-        if old.code_sha256.get(key) != sha256:
-            yield f"the code of {key}"
+    for key in old.code_sha256 | new.code_sha256:
+        if old.code_sha256.get(key) != new.code_sha256.get(key):
+            named = key.removesuffix(".imports")
+            yield f"the code of {key}" if key == named else f"a module that {named} imports"
 
 
 def _checkpoint_identity(manifest: Manifest) -> object:

@@ -22,7 +22,7 @@ from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Backend
-from roboeval.sim.env import Env, Replayable
+from roboeval.sim.env import Env, Replayable, as_flag
 from roboeval.sim.holding import Hold
 from roboeval.sim.loading import make_env
 from roboeval.sim.perturb import check_perturbation, perturbed
@@ -104,8 +104,7 @@ class Rig:
         """Reset everything, and return the environment as the policy is to meet it."""
         seed_globals(trace.seed)
         self.policy.reset(derived_seed(trace.seed, Stream.POLICY))
-        solved = getattr(env.reset(trace.seed), "success", None)
-        trace.success_at_reset = None if solved is None else bool(solved)
+        trace.success_at_reset = as_flag(getattr(env.reset(trace.seed), "success", None))
         trace.start_hash = start_hash(env)
         config, chance = self.config, derived_seed(trace.seed, Stream.PERTURBATION)
         seen = perturbed(env, config.perturb, config.policy.cameras, chance)

@@ -42,12 +42,14 @@ class RunFolder:
         ours = self.manifest.provenance
         if theirs.model_hash != ours.model_hash:
             self._warn("The nodes' MuJoCo model or version isn't this machine's.")
-        own = ours.model_dump(include={"command", "git_commit", "beside_loop"})
+        own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
         self._update(provenance=theirs.model_copy(update=own))
 
     def continue_from(self, before: Manifest) -> None:
         notes = resume.check_same_run(before, self.manifest)
+        name = before.checkpoint.model_dump(include={"label", "step"})  # Its folder may have moved.
         self._update(
+            checkpoint=self.manifest.checkpoint.model_copy(update=name),
             started_at=before.started_at,
             wall_time_s=before.wall_time_s,
             raced=before.raced or self.manifest.raced,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -132,4 +133,4 @@ def _what_is_left(request: Request, folder: RunFolder) -> str:
     kept = f"The finished episodes are in {folder.path}."
     if request.is_live:
         return kept
-    return f"{kept} Finish the run with `roboeval rollout --resume` and that folder."
+    return f"{kept} Finish the run with: roboeval rollout --resume {shlex.quote(str(folder.path))}"

@@ -21,7 +21,7 @@ from roboeval.errors import (
     TimedOutError,
     users_traceback,
 )
-from roboeval.sim.env import Replayable, Snapshot, StepResult
+from roboeval.sim.env import Replayable, Snapshot, StepResult, as_flag
 from roboeval.sim.holding import Hold
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode
@@ -66,7 +66,7 @@ class Trace:
         reward = float(result.reward)
         if not math.isfinite(reward):
             raise DivergedError(f"The reward of step {len(self)} is {reward}.")
-        self._successes.append(None if result.success is None else bool(result.success))
+        self._successes.append(as_flag(result.success))
         self._actions.append(action)
         self._rewards.append(reward)
         self._forward.append(forward)

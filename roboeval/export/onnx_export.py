@@ -21,7 +21,7 @@ from roboeval.export.noise import forward_with_noise, noise_shapes
 from roboeval.export.portable_spec import output_names, portable_spec
 from roboeval.export.subject import Subject
 from roboeval.messages import first_line
-from roboeval.policy.onnx_backend import SOURCE_HASH_KEY
+from roboeval.policy.onnx_backend import RECIPE_KEY, SOURCE_HASH_KEY, recipe
 from roboeval.policy.torch_backend import TorchBackend
 
 log = logging.getLogger(__name__)
@@ -67,9 +67,11 @@ def write_onnx(subject: Subject, rows: Mapping[str, np.ndarray], out: Path, opti
     policy.reset(0)
     model = _convert(policy, tensors, list(names.values()), optimize)
     spec = portable_spec(subject, names, noise).model_dump_json(exclude_defaults=True)
-    onnx.helper.set_model_props(
-        model, {SPEC_KEY: spec, SOURCE_HASH_KEY: subject.checkpoint.sha256()}
-    )
+    origin = {
+        SOURCE_HASH_KEY: subject.checkpoint.sha256(),
+        RECIPE_KEY: " ".join(sorted(recipe(policy.spec))),
+    }
+    onnx.helper.set_model_props(model, {SPEC_KEY: spec} | origin)
     _save(model, out)
 
 

@@ -90,8 +90,9 @@ def guess_inputs(model: ModelInfo, env: EnvSpec) -> Inputs:
         "The checkpoint doesn't say how to feed it.\n"
         f"  the model takes:      {takes}\n"
         f"  the environment has:  {offered}; cameras: {', '.join(env.cameras) or 'none'}\n"
-        "Check this draft, add any normalisation, and save it as roboeval.yaml beside the "
-        f"checkpoint:\n\npolicy:\n  inputs:{''.join(lines)}"
+        "Check this draft and add any normalisation. Put it in the checkpoint's roboeval.yaml,\n"
+        "or make that file beside the checkpoint if there is none above it:\n\n"
+        f"policy:\n  inputs:{''.join(lines)}"
     )
 
 

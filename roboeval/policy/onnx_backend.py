@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import logging
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,6 +12,8 @@ from typing import Any
 
 import onnxruntime as ort
 
+from roboeval.config.code import code_hashes
+from roboeval.config.layers import flattened
 from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError
@@ -23,6 +27,7 @@ from roboeval.policy.specs import resolve_spec
 log = logging.getLogger(__name__)
 
 SOURCE_HASH_KEY = "roboeval_source_sha256"
+RECIPE_KEY = "roboeval_recipe"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -46,6 +51,12 @@ class OnnxBackend(Backend):
         metadata = self._session.get_modelmeta().custom_metadata_map
         if SOURCE_HASH_KEY in metadata:
             config = _without_torch_names(config, _ports(self._session.get_outputs()))
+        if RECIPE_KEY in metadata and not recipe(config.policy) <= {*metadata[RECIPE_KEY].split()}:
+            log.warning(
+                "The model's code or settings have changed since %s was exported, and it runs as "
+                "it was then. Export it again, or run the torch weights.",
+                checkpoint.path.name,
+            )
         self.spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
         self.info = ModelInfo(
             backend="onnx",
@@ -90,6 +101,15 @@ def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> 
         if each.previous_output and each.previous_output not in outputs:
             del policy["inputs"][name]["previous_output"]
     return config.model_copy(update={"policy": PolicySpec(**policy)})
+
+
+def recipe(spec: PolicySpec) -> set[str]:
+    """A hash of each thing but the weights file that a spec builds its torch model from."""
+    parts = code_hashes({"code": spec.factory}) | flattened(spec.factory_kwargs, "argument ")
+    named = {"factory": (spec.factory or "").rpartition(":")[2], "weights": spec.weights}
+    parts |= {key: value for key, value in named.items() if value}
+    texts = (json.dumps(part, default=str) for part in parts.items())
+    return {hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts}
 
 
 def source_hash(checkpoint: Checkpoint) -> str | None:

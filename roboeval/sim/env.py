@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from roboeval.config.env_spec import EnvSpec
+from roboeval.errors import EnvError
 
 Snapshot = Mapping[str, np.ndarray]
 
@@ -20,6 +21,19 @@ class StepResult(NamedTuple):
     """Whether the goal is met right now. None if the environment can't tell."""
     terminated: bool = False
     truncated: bool = False
+
+
+def as_flag(value: object, name: str = "success") -> bool | None:
+    """Not `bool`, for which a distance or an uncalled method is a success."""
+    if value is None or value is True or value is False:
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf" or array.item() not in (0, 1):
+        raise EnvError(
+            f"The environment's `{name}` must be true or false, but it is {value!r:.60}. "
+            "Compare a number with a threshold, and reduce an array with all() or any()."
+        )
+    return bool(array.item())
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ import numpy as np
 
 from roboeval.config.env_spec import ACTION_MASK, EnvSpec
 from roboeval.errors import EnvError, RenderError
-from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.env import Snapshot, StepResult, as_flag
 from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
 from roboeval.sim.holding import hold_kind
 from roboeval.sim.simulation import Simulation
@@ -177,7 +177,7 @@ def adapter_for(env: gymnasium.Env[Any, Any]) -> type[GymEnv]:
 def _success_in(info: Mapping[str, Any]) -> bool | None:
     for key in _SUCCESS_KEYS:
         if info.get(key) is not None:
-            return bool(info[key])
+            return as_flag(info[key], key)
     return None
 
 

@@ -23,6 +23,7 @@ _NAMESPACES = {
     "gym_xarm": "Run `pip install gym-xarm`.",
 }
 """The only packages that an id imports by itself, since a checkpoint's spec may give the id."""
+_ROBOTICS = ("Fetch", "HandReach", "HandManipulate", "Adroit", "PointMaze", "AntMaze", "Franka")
 
 
 def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
@@ -47,7 +48,9 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
             env.close()
             options["render_mode"] = "rgb_array"
             env = gymnasium.make(env_id, **options)
-    except gymnasium.error.Error as error:
+    except (gymnasium.error.Error, ImportError) as error:  # Retired ids raise ImportError.
+        if module and isinstance(error, ImportError):
+            raise
         raise EnvError(f"Gymnasium can't make {env_id}: {error}") from None
     return adapt(env, limit)
 
@@ -84,3 +87,5 @@ def _register(env_id: str) -> None:
         importlib.import_module(namespace)
     elif env_id not in gymnasium.registry and importlib.util.find_spec("gymnasium_robotics"):
         importlib.import_module("gymnasium_robotics")
+    elif env_id not in gymnasium.registry and env_id.startswith(_ROBOTICS):
+        raise EnvError(f"{env_id} isn't registered. Run `pip install gymnasium-robotics`.")

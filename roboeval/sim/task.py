@@ -46,6 +46,14 @@ class MujocoTask(ABC):
                 f"Unknown keyframe '{self.keyframe}'. {suggest(self.keyframe, keyframes)}"
             )
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _METHODS and not callable(value):
+            raise EnvError(
+                f"{type(self).__name__} sets self.{name}, which hides MujocoTask's method of that "
+                "name. Call the attribute something else."
+            )
+        super().__setattr__(name, value)
+
     # Hooks
 
     def load_model(self) -> mujoco.MjModel:
@@ -100,6 +108,8 @@ class MujocoTask(ABC):
 
     @cached_property
     def spec(self) -> EnvSpec:
+        if not hasattr(self, "data"):
+            raise EnvError(f"{type(self).__name__}.__init__ must call super().__init__().")
         self.reset(0)
         return EnvSpec(
             state={key: np.shape(value) for key, value in self.observe().items()},
@@ -152,6 +162,9 @@ class MujocoTask(ABC):
 
     def close(self) -> None:
         self.simulation.cameras.close()
+
+
+_METHODS = {name for name, member in vars(MujocoTask).items() if inspect.isfunction(member)}
 
 
 def _substeps(control_hz: float, timestep: float) -> int:

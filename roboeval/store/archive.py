@@ -107,7 +107,7 @@ def _checkpoint_files(run: Run) -> Iterator[tuple[str, Path]]:
             raise RunFolderError(
                 f"{file} is gone or has changed since {run.path.name}. Drop --include-checkpoint."
             )
-        yield f"checkpoint-{record.sha256[:12]}/{file.name}", file
+        yield f"{layout.checkpoint_folder(record.sha256)}/{file.name}", file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:

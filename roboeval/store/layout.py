@@ -43,6 +43,11 @@ def fresh_episode_folder(run_folder: Path, index: int) -> Path:
     return folder
 
 
+def checkpoint_folder(sha256: str) -> str:
+    """Beside the runs, in an archive."""
+    return f"checkpoint-{sha256[:12]}"
+
+
 def video_name(camera: str) -> str:
     return f"rollout_{safe_name(camera)}.mp4"
 
@@ -59,7 +64,10 @@ def run_name(checkpoint: str, cameras: Sequence[str], episodes: int, started: da
 
 def check_unused(folder: Path) -> None:
     if os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise RunFolderError(f"{folder} already exists and isn't empty. Choose another --out.")
+        or_resume = ", or finish it with --resume" if (folder / MANIFEST).is_file() else ""
+        raise RunFolderError(
+            f"{folder} already exists and isn't empty. Choose another --out{or_resume}."
+        )
 
 
 def create_folder(wanted: Path, *, exact: bool) -> Path:

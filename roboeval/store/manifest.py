@@ -37,7 +37,7 @@ class Provenance(Record):
     model_hash: str | None
     """Of the compiled MuJoCo model."""
     code_sha256: dict[str, str]
-    """Of the files that `env` and `policy.factory` name."""
+    """Of the files that `ckpt`, `env` and `policy.factory` name, and of each one's `.imports`."""
     packages: dict[str, str]
     platform: str
     cpu: str

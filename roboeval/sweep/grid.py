@@ -9,7 +9,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ class Cell:
         log.info("%s: %d episodes", self.label, episodes)
         request, config = self.request, self.request.config
         if (self.folder / layout.MANIFEST).is_file():
+            log.info("keeping those already in %s", self.folder)
             stored = read_manifest(self.folder).config["episodes"]
             how = config.model_dump(include=set(HOW_NOT_WHAT), exclude_unset=True)
             options = how | {"resume": self.folder, "episodes": max(stored, episodes)}
@@ -80,6 +81,18 @@ def check_settings(cells: Sequence[Cell], crew: Crew) -> None:
         if is_new and cell.request.source == cells[0].request.source:
             log.info("%s: checking", cell.label)
             check_request(cell.request.changed(out=None), crew)
+
+
+def warn_of_edits(runs: Iterable[Run]) -> None:
+    """Each cell loads the code as it is when its turn comes."""
+    first_seen: dict[tuple[str, ...], dict[str, str]] = {}
+    for run in runs:
+        assert run.manifest is not None
+        config, hashes = run.manifest.config, run.manifest.provenance.code_sha256
+        shared = {key: value for key, value in hashes.items() if not key.startswith("ckpt")}
+        if first_seen.setdefault((config["env"], config["policy"]["factory"]), shared) != shared:
+            log.warning("Code was edited during the sweep, so its cells ran different versions.")
+            return
 
 
 def _first_episodes(run: Run, count: int) -> Run:
@@ -129,7 +142,7 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
 def _identity(request: Request) -> str:
     """Other weights, options or code give another folder, so a stale cell is never reused."""
     config, record = request.config, request.record()
-    files = list(config.code_files.values())
+    files = []
     if config.policy.statistics and record.path:
         files.append(Path(record.path).parent / config.policy.statistics)
     unrelated = {"ckpt", "episodes", "out", "policy", *HOW_NOT_WHAT}
@@ -137,6 +150,7 @@ def _identity(request: Request) -> str:
         record.sha256,
         record.label,
         sorted(record.companions.values()),
+        config.code_hashes(),
         [sha256_of(file) for file in files if file.is_file()],
         config.model_dump(mode="json", exclude_defaults=True, exclude=unrelated),
         config.policy.model_dump(mode="json", exclude_unset=True),

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -116,3 +117,12 @@ def test_slow_imports_stay_out(arguments, unwanted):
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
     assert not unwanted & set(result.stdout.splitlines()[-1].split())
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"roboeval {metadata.version('roboeval')}\n"
+
+
+def test_a_yml_file_serves_a_training_run_too(cli, seeker):
+    write_yaml("runs/x/roboeval.yml", env=SLIDER, episodes=1, no_video=True)
+    assert "1/1" in cli("rollout", "--ckpt", seeker).out

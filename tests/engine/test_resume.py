@@ -75,3 +75,14 @@ def test_s6_an_edited_task_is_recorded_and_named(run, change, key):
     warnings = compare(run, rollout("step1", episodes=1)).warnings
     assert any(f"same task ({key})" in warning for warning in warnings)
     assert load_run(run.path).manifest.provenance.packages["mujoco"] == mujoco.__version__
+
+
+def test_a_restored_checkpoint_is_found_and_keeps_its_name(cli, run):
+    Path("runs/x/checkpoints/000007").mkdir(parents=True)
+    weights = Path("runs/x/step1.pt").rename("runs/x/checkpoints/000007/model.pt")
+    rollout("step7", episodes=1, out="seven")
+    assert cli("archive", "seven", "-o", "a.zip", "--include-checkpoint").code == 0
+    weights.unlink()
+    assert cli("restore", "a.zip", "-o", "back").code == 0
+    resumed = rollout(resume="back/seven", episodes=2)
+    assert (resumed.label, resumed.step, len(resumed.episodes)) == ("step7", 7, 2)

@@ -158,3 +158,14 @@ def test_a_race_takes_at_most_half_the_episodes_and_keeps_the_best():
     print(f"episodes {np.mean([used for _, used in races]):.0f}")
     assert np.mean([used for _, used in races]) <= 250
     assert all(4 in alive for alive, _ in races)
+
+
+def test_a_checkpoint_that_breaks_off_does_not_seem_to_cost_less(cli, training_run):
+    not_finite = ECHO.replace("Identity(obs)", "Div(obs, zero)").replace(
+        "{", "{ zero = Sub(obs, obs)"
+    )
+    write_onnx("runs/x/step1.onnx", not_finite, SEEK_GOAL)
+    assert "0 (cut short)" in cli("sweep", training_run, "--episodes=3").out
+    verdict = cli("compare", *cells()).out
+    assert "rewards aren't comparable" in verdict
+    assert "permutation" not in verdict
