@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from roboeval.config.reloading import forget_if_edited
-from roboeval.config.sources import digest, imported_files
+from roboeval.config.reloading import file_modules, up_to_date
+from roboeval.config.sources import digest, hash_of, imported_files
 from roboeval.errors import ConfigError, RoboevalError, UserCodeError
 from roboeval.messages import first_line, suggest
 
@@ -39,13 +39,21 @@ def anchored(reference: str, folder: Path) -> str:
     return reference
 
 
+def source_hashes(*references: str | None) -> dict[Path, str | None]:
+    """Of each of the user's files that these name or import."""
+    files: set[Path] = set()
+    for where in (reference.rpartition(":")[0] for reference in references if reference):
+        files |= imported_files(where) | ({Path(where)} if where.endswith(".py") else set())
+    return {file: hash_of(file) for file in files}
+
+
 def code_hashes(references: Mapping[str, str | None]) -> dict[str, str]:
     """Under each key the SHA-256 of its file, and under `key.imports` of the user's other code."""
     hashes = {}
     for key, reference in references.items():
         where = (reference or "").rpartition(":")[0]
-        if where.endswith(".py") and os.path.isfile(where):
-            hashes[key] = hashlib.sha256(Path(where).read_bytes()).hexdigest()
+        if where.endswith(".py") and (sha256 := hash_of(Path(where))):
+            hashes[key] = sha256
         if imported := imported_files(where):
             hashes[f"{key}.imports"] = digest(imported)
     return hashes
@@ -73,9 +81,9 @@ def import_code(where: str) -> ModuleType:
     with users_code(f"Importing {where}"):
         if where.endswith(".py"):
             return _import_file(Path(where).absolute())
-        forget_if_edited(imported_files(where))
         try:
-            return importlib.import_module(where)
+            with up_to_date(where):
+                return importlib.import_module(where)
         except ModuleNotFoundError as error:
             if not f"{where}.".startswith(f"{error.name}."):
                 raise
@@ -112,18 +120,22 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"There is no file {path}. Paths in a config start at its folder.")
     _prefer(path.parent)
-    forget_if_edited(imported := imported_files(str(path)))
-    # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
-    identity = hashlib.sha256(os.fsencode(path) + digest({path, *imported}).encode())
-    name = f"{path.stem}_{identity.hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
+    with up_to_date(str(path)) as imported:
+        # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
+        identity = hashlib.sha256(os.fsencode(path) + digest({path, *imported}).encode())
+        name = f"{path.stem}_{identity.hexdigest()[:8]}"
+        if name not in sys.modules:
+            _run_as(name, path)
+            file_modules.add(name)
     return sys.modules[name]
+
+
+def _run_as(name: str, path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:  # From the source, since cached bytecode can miss a quick edit.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise

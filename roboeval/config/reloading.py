@@ -2,42 +2,95 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import inspect
 import logging
+import os
 import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from roboeval.config.sources import hash_of, imported_files
 from roboeval.messages import listed
 
 log = logging.getLogger(__name__)
 
-_as_imported: dict[Path, bytes] = {}
-_callers_own: set[Path] = set()
-"""Importing these again would break the caller's own `isinstance` checks and pickles."""
+_ours: dict[Path, str | None] = {}
+"""The hash of each file as it was imported."""
+file_modules: set[str] = set()
+"""The names under which `file.py` references have been run."""
+_callers: dict[Path, tuple[object, str | None]] = {}
+"""The module's spec and the hash of each that the caller imported first. Importing those again
+would break the caller's own `isinstance` checks and pickles."""
 
 
-def forget_if_edited(files: set[Path]) -> None:
-    """Call it before importing `files`. All go together, as any may hold another's values."""
-    now = {file: file.read_bytes() for file in files}
-    if new := files - _as_imported.keys():
-        _callers_own.update(_loaded(new).values())
-    edited = {file for file in files if _as_imported.setdefault(file, now[file]) != now[file]}
-    if stale := edited & _callers_own:
+@contextlib.contextmanager
+def up_to_date(where: str) -> Iterator[set[Path]]:
+    """Import `where` inside this. It gives the user's other files that it imports."""
+    files = imported_files(where)
+    _forget_if_edited()
+    _check_callers(files - _ours.keys())
+    _track(files)
+    search_path = list(sys.path)
+    try:
+        yield files
+    finally:
+        if sys.path != search_path:  # The code has added a folder of its own.
+            _track(imported_files(where))
+
+
+def _track(files: set[Path]) -> None:
+    _ours.update({file: hash_of(file) for file in files - _ours.keys() - _callers.keys()})
+
+
+def _forget_if_edited() -> None:
+    edited = [file for file, before in _ours.items() if hash_of(file) != before]
+    for file in edited:
+        # Python trusts the bytecode of a file that was edited within a second and kept its size.
+        with contextlib.suppress(OSError):
+            os.remove(importlib.util.cache_from_source(str(file)))
+    if edited:
+        _forget_all()
+
+
+def _forget_all() -> None:
+    """All go together, as any may hold another's values."""
+    for name in (*_loaded(_ours), *file_modules):
+        sys.modules.pop(name, None)
+    _ours.clear()
+    file_modules.clear()
+
+
+def _check_callers(files: set[Path]) -> None:
+    stale = []
+    one_name_each = {file: name for name, file in _loaded(files).items()}
+    for file, name in one_name_each.items():
+        spec = sys.modules[name].__spec__  # Reloading replaces it.
+        if file not in _callers or _callers[file][0] is not spec:
+            if file in _callers:
+                _forget_all()
+            _callers[file] = spec, None if _newer_than_bytecode(file) else hash_of(file)
+        if _callers[file][1] != hash_of(file):
+            stale.append(file)
+    if stale:
         log.warning(
             "%s changed after your program imported it, so the old code may run. Restart Python.",
-            listed(sorted(stale)),
+            listed(stale),
         )
-    if ours := edited - _callers_own:
-        for name in _loaded(files - _callers_own):
-            del sys.modules[name]
-        _as_imported.update({file: now[file] for file in ours})
 
 
-def _loaded(files: set[Path]) -> dict[str, Path]:
-    by_text = {str(file): file for file in files}
-    # Not getattr, which would wake the lazy modules of other libraries.
-    return {
-        name: by_text[text]
-        for name, module in list(sys.modules.items())
-        if (text := inspect.getattr_static(module, "__file__", None)) in by_text
-    }
+def _newer_than_bytecode(file: Path) -> bool:
+    bytecode = Path(importlib.util.cache_from_source(str(file)))
+    kept = not sys.dont_write_bytecode and os.access(bytecode, os.W_OK)
+    return kept and file.stat().st_mtime > bytecode.stat().st_mtime
+
+
+def _loaded(files: Collection[Path]) -> dict[str, Path]:
+    found = {}
+    for name, module in list(sys.modules.items()) if files else ():
+        # Not getattr, which would wake the lazy modules of other libraries.
+        text = inspect.getattr_static(module, "__file__", None)
+        if isinstance(text, str) and "site-packages" not in text:
+            found[name] = Path(text).resolve()
+    return {name: file for name, file in found.items() if file in files}

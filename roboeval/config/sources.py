@@ -6,8 +6,8 @@ import ast
 import functools
 import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -21,24 +21,33 @@ def imported_files(where: str) -> set[Path]:
     start = Path(where)
     is_file = where.endswith(".py")
     home = start.parent if is_file else None
+    # Each name is looked up once: a large package repeats its imports thousands of times.
+    along = functools.cache(_along)
+    root_of = functools.cache(functools.partial(_root_of, home=home))
+
+    def files_of(name: str, root: Path | None = None) -> list[Path]:
+        root = root or root_of(name.partition(".")[0])
+        return along(root, name) if root else []
+
     found: set[Path] = set()
-    waiting = [start] if is_file else list(_absolute(where, home))
+    waiting = [start] if is_file else list(files_of(where))
     while waiting:
-        if (file := waiting.pop()) in found or not file.is_file():
+        if (file := waiting.pop()) in found or not os.path.isfile(file):
             continue
         found.add(file)
         for level, name in _imports_in(file.read_bytes()):
-            if not level:
-                waiting += _absolute(name, home)
-            elif level <= len(file.parents):
-                waiting += _along(file.parents[level - 1], name)
-    return found - {start}
+            if level <= len(file.parents):
+                waiting += files_of(name, file.parents[level - 1] if level else None)
+    return {file.resolve() for file in found - {start}}
+
+
+def hash_of(file: Path) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else None
 
 
 def digest(files: set[Path]) -> str:
     """Of their contents, wherever they lie."""
-    hashes = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
-    return hashlib.sha256(b"".join(hashes)).hexdigest()
+    return hashlib.sha256(" ".join(sorted(map(str, map(hash_of, files)))).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,14 +65,14 @@ def _imports_in(source: bytes) -> list[tuple[int, str]]:
     ]
 
 
-def _absolute(name: str, home: Path | None) -> Iterator[Path]:
-    top = name.partition(".")[0]
+def _root_of(top: str, home: Path | None) -> Path | None:
     if top == "roboeval" or top in sys.stdlib_module_names or not top.isidentifier():
-        return
-    for root in filter(None, (home, *_roots_of(top), Path.cwd())):
-        if files := [file for file in _along(root, name) if file.is_file()]:
-            yield from () if _INSTALLED & set(root.parts) else files
-            return
+        return None
+    roots = [root for root in (home, *_roots_of(top), Path.cwd()) if root]
+    with_code = (root for root in roots if _along(root, top))
+    namespaces = (root for root in roots if (root / top).is_dir())
+    root = next(with_code, None) or next(namespaces, None)
+    return None if root is None or _INSTALLED & set(root.parts) else root
 
 
 def _roots_of(top: str) -> list[Path]:
@@ -75,9 +84,10 @@ def _roots_of(top: str) -> list[Path]:
     return [Path(place).parent for place in places if place]
 
 
-def _along(root: Path, name: str) -> Iterator[Path]:
+def _along(root: Path, name: str) -> list[Path]:
     """Every file that importing `a.b.c` could run."""
+    files, stem = [], str(root)
     for part in name.split("."):
-        yield root / f"{part}.py"
-        root /= part
-        yield root / "__init__.py"
+        stem = os.path.join(stem, part)
+        files += [f"{stem}.py", os.path.join(stem, "__init__.py")]
+    return [Path(file) for file in files if os.path.isfile(file)]

@@ -19,6 +19,8 @@ class Plan:
     source: object
     """A Checkpoint or a Server. A live object only where everything runs in the caller."""
     sha256: str | None
+    code: dict[Path, str | None]
+    """The hash of each of the user's Python files, when the run began."""
     config: RolloutConfig
     folder: Path
     env: EnvSpec

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+from roboeval.config.code import source_hashes
 from roboeval.config.layers import ConfigSource
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import resume, threads
@@ -95,6 +96,7 @@ def _plan(request: Request, rig: Rig, config: RolloutConfig, folder: RunFolder) 
     return Plan(
         source=request.source,
         sha256=folder.manifest.checkpoint.sha256,
+        code=source_hashes(config.ckpt, config.env, config.policy.factory),
         config=config,
         folder=folder.path,
         env=rig.env.spec,

@@ -13,13 +13,14 @@ from contextlib import ExitStack, closing
 
 import psutil
 
+from roboeval.config.sources import hash_of
 from roboeval.engine import threads
 from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.filming import Replayer
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.rig import Rig
-from roboeval.errors import CheckpointError
+from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -48,6 +49,8 @@ class Worker:
             self._rig = self._loaded.enter_context(closing(Rig(plan.source, plan.config)))
             if isinstance(plan.source, Checkpoint) and plan.source.sha256() != plan.sha256:
                 raise CheckpointError(f"{plan.source.path} has changed since the run began.")
+            if edited := [file for file, sha256 in plan.code.items() if hash_of(file) != sha256]:
+                raise ConfigError(f"{edited[0]} has changed since the run began.")
             return provenance_of(self._rig)
         return None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from roboeval.config.code import code_hashes
+from roboeval.config.code import source_hashes
 from roboeval.config.layers import flattened
 from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
 from roboeval.config.rollout import RolloutConfig
@@ -105,10 +105,13 @@ def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> 
 
 def recipe(spec: PolicySpec) -> set[str]:
     """A hash of each thing but the weights file that a spec builds its torch model from."""
-    parts = code_hashes({"code": spec.factory}) | flattened(spec.factory_kwargs, "argument ")
     named = {"factory": (spec.factory or "").rpartition(":")[2], "weights": spec.weights}
-    parts |= {key: value for key, value in named.items() if value}
-    texts = (json.dumps(part, default=str) for part in parts.items())
+    parts = [
+        *filter(None, source_hashes(spec.factory).values()),
+        *flattened(spec.factory_kwargs, "argument ").items(),
+        *((key, value) for key, value in named.items() if value),
+    ]
+    texts = (json.dumps(part, default=str) for part in parts)
     return {hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts}
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -23,17 +24,18 @@ class StepResult(NamedTuple):
     truncated: bool = False
 
 
-def as_flag(value: object, name: str = "success") -> bool | None:
+def as_flag(value: Any, name: str = "success") -> bool | None:
     """Not `bool`, for which a distance or an uncalled method is a success."""
     if value is None or value is True or value is False:
         return value
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf" or array.item() not in (0, 1):
+    is_one_value = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+    number = value.item() if is_one_value else value  # From numpy or torch, on any device.
+    if not isinstance(number, int | float) or number not in (0, 1):
         raise EnvError(
             f"The environment's `{name}` must be true or false, but it is {value!r:.60}. "
             "Compare a number with a threshold, and reduce an array with all() or any()."
         )
-    return bool(array.item())
+    return bool(number)
 
 
 @runtime_checkable

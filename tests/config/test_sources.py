@@ -1,6 +1,7 @@
 """An edit to a module that the user's code imports never leaves an old result standing."""
 
 import importlib
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ class Near(Slider):
     def success(self):
         return self.data.time > 0 and -self.reward() < TOLERANCE
 """
+EDITS_ON_CLOSE = "    def close(self):\n        open('runs/x/limits.py', 'a').write('0')"
 
 
 def write(files):
@@ -37,7 +39,7 @@ def project(seeker, monkeypatch):
     write({"runs/x/near.py": TASK, "runs/x/limits.py": "TOLERANCE = 10"})
     write_yaml("runs/x/roboeval.yaml", env="near.py:Near", no_video=True, episodes=2)
     yield
-    for name in ("limits", "tasks", "models"):
+    for name in ("limits", "goals", "far", "tasks", "models"):
         sys.modules.pop(name, None)
 
 
@@ -72,8 +74,7 @@ def test_a_sweep_starts_new_cells(cli, project):
 def test_an_edit_during_a_sweep_is_reported(cli, project):
     shutil.copy("runs/x/step7.onnx", "runs/x/step8.onnx")
     assert "was edited" not in cli("sweep", "runs/x").err
-    editor = "    def close(self):\n        open('runs/x/limits.py', 'a').write('0')"
-    write({"runs/x/near.py": TASK + editor})
+    write({"runs/x/near.py": TASK + EDITS_ON_CLOSE})
     assert "was edited during the sweep" in cli("sweep", "runs/x").err
 
 
@@ -102,6 +103,52 @@ def test_a_module_that_the_caller_imported_is_left_alone_with_a_warning(project)
     tighten()
     assert "Restart Python" in rollout("step7").manifest.warnings[0]
     assert sys.modules["limits"] is limits
+    importlib.reload(limits)
+    run = rollout("step7")
+    assert (run.success_rate, run.manifest.warnings) == (0, [])
+
+
+def test_an_edit_before_the_first_rollout_is_noticed(project, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    sys.path.insert(0, "runs/../runs/x")
+    os.utime(importlib.import_module("limits").__cached__, (0, 0))
+    tighten()
+    assert "Restart Python" in rollout("step7").manifest.warnings[0]
+
+
+def test_edits_that_keep_a_files_size_and_time_are_seen(project, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for tolerance, rate in ((9, 1), (0, 0), (8, 1)):
+        write({"runs/x/limits.py": f"TOLERANCE = {tolerance}"})
+        os.utime("runs/x/limits.py", (1, 1))
+        assert rollout("step7").success_rate == rate
+
+
+def test_an_edit_reaches_the_task_through_a_module_that_the_policy_shares(project):
+    policy = "import limits\ndef make():\n    return lambda inputs: inputs['goal']"
+    write({"runs/x/mine.py": policy, "runs/x/goals.py": "from limits import TOLERANCE"})
+    write({"runs/x/near.py": TASK.replace("limits", "goals")})
+    spec = {"inputs": {"goal": {"state": "goal"}}}
+    assert rollout("runs/x/mine.py:make", policy=spec).success_rate == 1
+    tighten()
+    assert rollout("runs/x/mine.py:make", policy=spec).success_rate == 0
+
+
+def test_a_folder_that_the_task_adds_to_the_path_is_followed(project):
+    header = f"import sys\nsys.path.append({os.path.abspath('lib')!r})"
+    write(
+        {"lib/far.py": "TOLERANCE = 10", "runs/x/near.py": header + TASK.replace("limits", "far")}
+    )
+    assert rollout("step7").success_rate == 1
+    write({"lib/far.py": "TOLERANCE = 0"})
+    assert rollout("step7").success_rate == 0
+
+
+def test_workers_refuse_code_that_was_edited_after_the_run_began(cli, project):
+    write({"runs/x/near.py": TASK + EDITS_ON_CLOSE})
+    result = cli("rollout", "--ckpt=step7", "--workers=2")
+    assert result.code == 1
+    assert "limits.py has changed since the run began" in result.err
 
 
 def test_an_export_warns_once_its_model_is_built_another_way(cli, project):

@@ -57,7 +57,11 @@ def test_gymnasiums_success_is_checked_too():
         rollout(lambda inputs: np.zeros((1, 1)), env="wrapped.py:make", no_video=True)
 
 
-@pytest.mark.parametrize("kind", [bool, int, float, np.bool_, np.float32, torch.tensor, np.ravel])
+def tensor(value):
+    return torch.tensor(float(value), requires_grad=True)
+
+
+@pytest.mark.parametrize("kind", [bool, int, float, np.bool_, np.float32, np.ravel, tensor])
 def test_every_usual_yes_and_no_is_read(kind):
     assert as_flag(kind(1)) is True
     assert as_flag(kind(0)) is False
