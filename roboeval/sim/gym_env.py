@@ -11,6 +11,7 @@ import numpy as np
 
 from roboeval.config.env_spec import ACTION_MASK, EnvSpec
 from roboeval.errors import EnvError, RenderError
+from roboeval.sim.clock import UNKNOWN_RATE_HZ, declared_rates
 from roboeval.sim.env import Snapshot, StepResult, as_flag
 from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
 from roboeval.sim.holding import hold_kind
@@ -19,7 +20,6 @@ from roboeval.sim.simulation import Simulation
 OWN_RENDER = "render"
 """The camera that is the environment's own `render()`."""
 FREE_CAMERA = "free"
-_UNKNOWN_RATE_HZ = 30.0
 _SUCCESS_KEYS = ("is_success", "success")
 
 
@@ -37,13 +37,12 @@ class GymEnv:
         state = {key: leaf.shape for key, (_, leaf) in leaves.items()}
         if ACTION_MASK in self._info and ACTION_MASK not in state:
             state[ACTION_MASK] = (sum(self._actions.branches),)
-        period = getattr(env.unwrapped, "dt", None)
-        rate = 1 / period if period else env.metadata.get("render_fps") or _UNKNOWN_RATE_HZ
+        self.declared_rates = declared_rates(env)
         self.spec = EnvSpec(
             state=state,
             action_dim=self._actions.continuous,
             action_branches=tuple(self._actions.branches),
-            control_hz=round(rate, 9),
+            control_hz=next(iter(self.declared_rates.values()), UNKNOWN_RATE_HZ),
             max_steps=max_steps,
             cameras=self._cameras(),
             camera_sizes={key: leaf.shape[1::-1] for key, leaf in self._images.items()},
