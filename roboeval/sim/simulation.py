@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import copy
+import gc
 import hashlib
+import logging
 import zlib
+from collections import deque
+from types import FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mujoco
 import numpy as np
@@ -29,6 +34,21 @@ _UNSTABLE = (
     mujoco.mjtWarning.mjWARN_BADQVEL,
     mujoco.mjtWarning.mjWARN_BADQACC,
     mujoco.mjtWarning.mjWARN_BADCTRL,
+)
+_STATE = mujoco.mjtState.mjSTATE_INTEGRATION.value
+_stable_states: WeakKeyDictionary[mujoco.MjData, np.ndarray] = WeakKeyDictionary()
+
+# LeRobot's LIBERO wrapper keeps its data five attributes down: _env.env.sim.data._data.
+_SEARCH_DEPTH, _SEARCH_WIDTH, _SEARCH_ITEMS = 8, 1000, 64
+_NOT_SEARCHED = (
+    *(NoneType, int, float, str, bytes, np.ndarray, np.generic),
+    *(
+        type,
+        ModuleType,
+        FunctionType,
+        FrameType,
+        logging.Logger,
+    ),  # These lead to the whole program.
 )
 
 
@@ -111,14 +131,68 @@ def check_stable(warning_counts: np.ndarray) -> None:
                 raise DivergedError(f"The physics diverged ({warning.name}).")
 
 
+def clear_warnings(env: Env) -> None:
+    """Forget a divergence, so that it costs one episode. Call this just before each reset.
+
+    A reset need not call `mj_resetData`. MuJoCo's warnings would then stay, as would the state
+    that it wiped or filled with NaN. So data that diverged goes back to its state at the last call.
+    """
+    for data in mujoco_data(env):
+        model, counts = data.model, data.warning.number
+        if any(counts[warning.value] for warning in _UNSTABLE):
+            mujoco.mj_resetData(model, data)
+            if data in _stable_states:
+                mujoco.mj_setState(model, data, _stable_states[data], _STATE)
+        else:
+            _stable_states[data] = state = np.empty(mujoco.mj_stateSize(model, _STATE))
+            mujoco.mj_getState(model, data, state, _STATE)
+
+
+def mujoco_data(env: object) -> list[mujoco.MjData]:
+    """Every `MjData` that an environment holds, nearest first. A reset may replace them.
+
+    Wrappers, helper objects and small containers are searched, by stored attributes only, so no
+    property runs. An environment with a `Simulation` gives that one's data alone.
+    """
+    if simulation := simulation_of(env):
+        return [simulation.data]
+    found = []
+    level = {id(each): each for each in (getattr(env, "unwrapped", env), env)}
+    seen = set(level)
+    for _ in range(_SEARCH_DEPTH):
+        below = {}
+        for owner in level.values():
+            for member in _members(owner):
+                if id(member) in seen or issubclass(type(member), _NOT_SEARCHED):
+                    continue
+                seen.add(id(member))
+                if issubclass(type(member), mujoco.MjData):
+                    found.append(member)
+                elif len(below) < _SEARCH_WIDTH:
+                    below[id(member)] = member
+        level = below
+    return found
+
+
+def _members(owner: Any) -> list[Any]:
+    """The items of a small container, or the values in an object's `__dict__` and slots."""
+    for container in (dict, list, tuple, set, deque):
+        if issubclass(type(owner), container) and container.__len__(owner) > _SEARCH_ITEMS:
+            return []
+    members = []
+    for member in gc.get_referents(owner):
+        members += (
+            member.values() if type(member) is dict and len(member) <= _SEARCH_WIDTH else [member]
+        )
+    return members
+
+
 def unwatched_data(env: Env) -> list[mujoco.MjData]:
     """The MuJoCo data of an environment that steps it without a Simulation."""
-    owner = getattr(env, "unwrapped", env)
-    attributes = () if simulation_of(env) else getattr(owner, "__dict__", {}).values()
-    return [value for value in attributes if isinstance(value, mujoco.MjData)]
+    return [] if simulation_of(env) else mujoco_data(env)
 
 
-def simulation_of(env: Env) -> Simulation | None:
+def simulation_of(env: object) -> Simulation | None:
     simulation = getattr(env, "simulation", None)
     return simulation if isinstance(simulation, Simulation) else None
 
