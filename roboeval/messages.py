@@ -42,3 +42,8 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 def printable(text: str) -> str:
     """Without the control characters that could redraw a terminal or break a table's row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def storable(text: str) -> str:
+    """With escapes for what UTF-8 can't hold, such as the stray bytes of a file name."""
+    return text.encode(errors="backslashreplace").decode()

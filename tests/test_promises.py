@@ -24,7 +24,7 @@ RUNNING = "episodes camera env config seed max-steps stop-on-success out backend
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
-        batch-size ray gpus-per-worker resume episode-timeout""",
+        batch-size ray gpus-per-worker resume episode-timeout control-hz""",
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression",
     "report": "out success-reward embed-videos",
     "list": "",

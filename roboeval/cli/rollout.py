@@ -26,6 +26,10 @@ def command(
     action_steps: Annotated[
         int | None, Option(metavar="K", help="Steps between model calls. [default: the spec's]")
     ] = None,
+    control_hz: Annotated[
+        float | None,
+        Option(metavar="HZ", help="The environment's control rate. [default: measured]"),
+    ] = None,
     stop_on_success: shared.StopOnSuccess = None,
     success_rule: Annotated[
         str | None,

@@ -45,6 +45,8 @@ class RolloutConfig(Frozen):
     max_steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
     action_steps: Count | None = None
     """k: steps between model calls."""
+    control_hz: Annotated[PositiveFloat, Field(ge=1e-3, le=1e6)] | None = None
+    """The environment's steps per simulated second. Measured, or read from it, if not given."""
     stop_on_success: bool = False
     success_rule: Literal["any", "final"] = "any"
     """Whether the goal must be met at any step, or at the last."""

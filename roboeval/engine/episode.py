@@ -67,6 +67,8 @@ def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutCon
         env_step = stepped - decided
         loop_total = clock() - started - (resumed - prepared) + copy_s + model_s
         times = obs_read, preprocess, inference, env_step, loop_total
+        if step == 0:
+            trace.first_frames = frames
         trace.add(action, result, inputs is not None, times)
         feeder.after_step(action, result.reward)
         if result.terminated or result.truncated or (result.success and config.stop_on_success):

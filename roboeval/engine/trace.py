@@ -21,12 +21,18 @@ from roboeval.errors import (
     TimedOutError,
     users_traceback,
 )
+from roboeval.messages import storable
+from roboeval.policy.feeder import Frames
 from roboeval.sim.env import Replayable, Snapshot, StepResult, as_flag
 from roboeval.sim.holding import Hold
 from roboeval.sim.video import stack_snapshots
-from roboeval.store.episode import Episode, Status, write_episode
+from roboeval.store.episode import Episode, Status, write_episode, write_first_frames
 from roboeval.store.timing import PHASES
 
+_EPISODES_WITH_FRAMES = 3
+"""The first of a run keep their policy's first frames, for `compare` to check."""
+_LARGEST_REWARD = 1e100
+"""Sums and variances of larger ones overflow."""
 _STATUSES: dict[type[BaseException], Status] = {
     InvalidActionError: "invalid_action",
     DivergedError: "diverged",
@@ -42,6 +48,7 @@ class Trace:
         self.hold: Hold | None = None
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
+        self.first_frames: Frames = {}
         self._snapshots: list[Snapshot] = []
         self._snapshot: Callable[[], Snapshot] | None = None
         self.after_step: list[Callable[[], None]] = []
@@ -63,8 +70,11 @@ class Trace:
     def add(
         self, action: np.ndarray, result: StepResult, forward: bool, times: tuple[float, ...]
     ) -> None:
-        reward = float(result.reward)
-        if not math.isfinite(reward):
+        try:
+            reward = float(result.reward)
+        except OverflowError:
+            reward = math.inf
+        if not abs(reward) <= _LARGEST_REWARD:
             raise DivergedError(f"The reward of step {len(self)} is {reward}.")
         self._successes.append(as_flag(result.success))
         self._actions.append(action)
@@ -92,6 +102,9 @@ class Trace:
         starved = {"starved_steps": self.hold.steps if self.hold else 0}
         episode = self._verdict(trajectory, failure).model_copy(update=motion | starved)
         times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
+        if self.first_frames and self.index < _EPISODES_WITH_FRAMES:
+            frames = {f"{name} {w}x{h}": v for (name, (w, h)), v in self.first_frames.items()}
+            write_first_frames(folder, frames)
         write_episode(folder, episode, states | trajectory, times_ms)
         return episode
 
@@ -117,10 +130,12 @@ class Trace:
             max_reward=max(self._rewards, default=None),
             trajectory_hash=identity if self.start_hash else None,
             error=None if failure is None else _describe(failure),
-            traceback=users_traceback(failure) if failure and status == "error" else None,
+            traceback=storable(users_traceback(failure)) if failure and status == "error" else None,
         )
 
 
 def _describe(failure: BaseException) -> str:
     kind = "" if isinstance(failure, RoboevalError) else f"{type(failure).__name__}: "
-    return f"{kind}{failure}"[:1000]
+    if isinstance(failure, SystemExit):
+        return storable(f"The code called sys.exit({failure}).")[:1000]
+    return storable(f"{kind}{failure}")[:1000]

@@ -23,6 +23,7 @@ UNSETTLED = ("timeout", "error")
 """The statuses that may not be the policy's fault."""
 STEP_KEYS = ("action", "reward", "forward")
 """The keys of `trajectory.npz` that have a row for each step. The rest are recorded states."""
+FIRST_FRAMES = "first_frames.npz"
 
 
 class Episode(Record):
@@ -80,12 +81,26 @@ def write_episode_summary(
 
 
 def read_trajectory(folder: Traversable) -> dict[str, np.ndarray]:
-    path = folder / layout.TRAJECTORY
+    return _read_arrays(folder / layout.TRAJECTORY)
+
+
+def _read_arrays(path: Traversable) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
     except (OSError, ValueError, *DAMAGE) as error:
         raise RunFolderError(f"Can't read {path}: {first_line(error)}") from None
+
+
+def write_first_frames(folder: Path, frames: Mapping[str, np.ndarray]) -> None:
+    """Keep the frames that the policy saw first, by names such as `front 64x64`."""
+    with atomic(folder / FIRST_FRAMES) as file:
+        np.savez_compressed(file, allow_pickle=False, **frames)
+
+
+def read_first_frames(folder: Traversable) -> dict[str, np.ndarray]:
+    """The frames that the policy saw first, uint8 [height, width, 3]. Empty if none were kept."""
+    return _read_arrays(folder / FIRST_FRAMES) if (folder / FIRST_FRAMES).is_file() else {}
 
 
 def read_step_times(folder: Traversable) -> tuple[np.ndarray, np.ndarray]:
