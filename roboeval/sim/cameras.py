@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -25,37 +26,46 @@ def camera_names(model: mujoco.MjModel) -> tuple[str, ...]:
 class Canvas:
     """A framebuffer of one size and quality, in a GL context of its own.
 
-    Nothing is shared between canvases, so filming can't change the frames that a policy sees.
+    Nothing is shared between canvases, so recording a video can't change the frames that a policy sees.
     """
 
     def __init__(self, model: mujoco.MjModel, size: tuple[int, int], quality: Quality) -> None:
         self._viewport = mujoco.MjrRect(0, 0, *size)
-        self._gl = gl.open_context(*size)
-        self._context = mujoco.MjrContext(
-            _with_render_settings(model, size, quality), mujoco.mjtFontScale.mjFONTSCALE_50
-        )
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._scope = gl.Scope()
+        with self._scope:
+            self._gl = gl.open_context(*size)
+            self._context = mujoco.MjrContext(
+                _with_render_settings(model, size, quality), mujoco.mjtFontScale.mjFONTSCALE_50
+            )
+            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        # A canvas that is never closed must not be freed in someone else's context either.
+        self.close = weakref.finalize(self, _free, self._gl, self._context)
+        self.close.atexit = False
         self._scene = mujoco.MjvScene(model, maxgeom=_MAX_SCENE_GEOMS)
         if quality == "fast":
             self._scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
             self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
-        self._options = mujoco.MjvOption()
 
-    def draw(self, model: mujoco.MjModel, data: mujoco.MjData, camera: Any) -> np.ndarray:
-        self._gl.make_current()
+    def draw(
+        self, model: mujoco.MjModel, data: mujoco.MjData, camera: Any, options: mujoco.MjvOption
+    ) -> np.ndarray:
         mujoco.mjv_updateScene(
-            model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
+            model, data, options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
         )
-        mujoco.mjr_render(self._viewport, self._scene, self._context)
         pixels = np.empty((self._viewport.height, self._viewport.width, 3), np.uint8)
-        mujoco.mjr_readPixels(pixels, None, self._viewport, self._context)
+        with self._scope:
+            self._gl.make_current()
+            mujoco.mjr_render(self._viewport, self._scene, self._context)
+            mujoco.mjr_readPixels(pixels, None, self._viewport, self._context)
         return pixels[::-1].copy()  # OpenGL's first row is the bottom one.
 
-    def close(self) -> None:
-        # Freeing deletes buffers by number in whichever context is current, so it must be ours.
-        self._gl.make_current()
-        self._context.free()
-        self._gl.free()
+
+def _free(gl_context: Any, buffers: mujoco.MjrContext) -> None:
+    # Freeing deletes buffers by number in whichever context is current, so it must be ours.
+    with gl.without_context():
+        gl_context.make_current()
+        buffers.free()
+        gl_context.free()
 
 
 def _with_render_settings(
@@ -85,6 +95,7 @@ class Cameras:
         self.names = camera_names(model)
         self.quality: Quality = "native"
         """Only an environment that is kept for filming may have another."""
+        self.options = mujoco.MjvOption()
         self._free: dict[str, Mapping[str, Any]] = {}
         self._canvases: dict[tuple[tuple[int, int], Quality], Canvas] = {}
 
@@ -107,7 +118,7 @@ class Cameras:
         else:
             camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
             camera.fixedcamid = self._model.camera(name).id
-        return self._canvases[key].draw(self._model, self._data, camera)
+        return self._canvases[key].draw(self._model, self._data, camera, self.options)
 
     def close(self) -> None:
         while self._canvases:

@@ -86,6 +86,9 @@ class GymEnv:
         except gymnasium.error.DependencyNotInstalled as error:
             raise RenderError(f"{error}, or pass --no-video.") from None
 
+    def check_frames(self, views: Sequence[tuple[str, tuple[int, int]]]) -> None:
+        """Its frames are its own already."""
+
     def close(self) -> None:
         self._env.close()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from roboeval.config.code import load_object, names_a_file, users_code
@@ -28,6 +28,21 @@ def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
         if not isinstance(env.spec, EnvSpec):
             raise EnvError(f"The `spec` of {name} must be a roboeval.EnvSpec.")
     return env
+
+
+def check_frames(env: Env, views: Iterable[tuple[str, tuple[int, int]]]) -> None:
+    """Give a policy a Gymnasium environment's own picture wherever ours differs, with a warning.
+
+    Call it on each environment that a policy will see, straight after `make_env`. It neither steps
+    nor resets, and draws nothing if there are no views.
+
+    Args:
+        views: The policy's (camera, (width, height)) pairs.
+    """
+    adapters = sys.modules.get("roboeval.sim.gym_env")
+    if adapters and isinstance(env, adapters.GymEnv):
+        with users_code("Drawing a frame"):
+            env.check_frames([view for view in views if view[0] in env.spec.cameras])
 
 
 def _construct(name: str, kwargs: Mapping[str, Any]) -> Env:
