@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Real
 from typing import Any
 
 from roboeval.analysis.differences import consequences, differing, settings_of
@@ -22,7 +23,9 @@ _MOTION = ("jerk", "boundary_jump", "inner_jump", "starved_steps")
 
 
 def compare(
-    *runs: RunSource | list[Any] | tuple[Any, ...], success_reward: float | None = None
+    *runs: RunSource | list[Any] | tuple[Any, ...],
+    success_reward: float | None = None,
+    margin: float | None = None,
 ) -> Comparison:
     """Compare each later run with the first.
 
@@ -30,11 +33,15 @@ def compare(
         runs: `Run`s, run folders, summary files, archives, training runs' folders or checkpoint
             names, or a list of those.
         success_reward: count an episode as a success if its best step's reward is at least this.
+        margin: also ask whether each later run is at most this many points of success worse than
+            the first. Without a success signal, it is a percentage of the first's mean reward.
     """
     sources = [
         each for item in runs for each in (item if isinstance(item, list | tuple) else [item])
     ]
-    return compare_runs(scored_runs(sources, success_reward, at_least=2), success_reward)
+    return compare_runs(
+        scored_runs(sources, success_reward, at_least=2), success_reward, margin=margin
+    )
 
 
 def scored_runs(
@@ -64,17 +71,31 @@ def _rescored(run: Run, threshold: float) -> Run:
     return dataclasses.replace(run, episodes=episodes)
 
 
+def check_margin(margin: float | None) -> None:
+    if margin is not None and not (isinstance(margin, Real) and 0 <= margin < 100):
+        raise ConfigError(
+            f"--margin is in points of success, from 0 to below 100, unlike {margin!r}. "
+            "For 5 points, give 5."
+        )
+
+
 def compare_runs(
-    runs: Sequence[Run], success_reward: float | None, labels: Sequence[str] = ()
+    runs: Sequence[Run],
+    success_reward: float | None,
+    labels: Sequence[str] = (),
+    margin: float | None = None,
 ) -> Comparison:
+    check_margin(margin)
     labels, stages = labels or distinct_labels(runs), _stages(runs)
     results = [
         _result(run, label, stages, success_reward) for run, label in zip(runs, labels, strict=True)
     ]
-    pairs, pairing_warnings = judge(runs, labels)
+    pairs, pairing_warnings = judge(runs, labels, margin)
     differences = differing([settings_of(run) for run in runs])
     warnings = [*_warnings(runs, results), *pairing_warnings, *consequences(differences)]
-    return Comparison(runs=results, pairs=pairs, differences=differences, warnings=warnings)
+    return Comparison(
+        runs=results, pairs=pairs, differences=differences, warnings=warnings, margin=margin
+    )
 
 
 def _stages(runs: Sequence[Run]) -> range:
@@ -103,6 +124,7 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
         **motion,
         timing=run.timing,
         timing_method=method if run.timing else None,
+        incomplete=run.incomplete,
     )
 
 
@@ -127,8 +149,8 @@ def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str
 
 
 def _warnings_about(run: Run) -> Iterator[str]:
-    if run.files.gap:
-        yield f"{run.files.gap}."
+    if run.incomplete:
+        yield f"{run.incomplete}, so it gets no verdict. Finish it, or run it again."
     yield from doubts(run.episodes)
     if run.score.not_ok:
         yield f"{run.score.faults}; none of them counts as a success."

@@ -56,7 +56,7 @@ def as_csv(comparison: Comparison) -> str:
     """A row for each run, with plain numbers. Its verdict is against the first."""
     rows = []
     for run, pair in zip(comparison.runs, [None, *comparison.pairs], strict=True):
-        row = run.model_dump(exclude={"success_ci95", "statuses", "stages", "timing"})
+        row = run.model_dump(exclude={"success_ci95", "statuses", "stages", "timing", "incomplete"})
         row["success_ci95_low"], row["success_ci95_high"] = run.success_ci95 or (None, None)
         row |= {f"reached_stage_{stage}": share for stage, share in run.stages.items()}
         row |= {f"{g}.{phase}": mean_ms(run, g, phase) for g in STEP_GROUPS for phase in PHASES}
@@ -64,6 +64,11 @@ def as_csv(comparison: Comparison) -> str:
             row[key] = getattr(pair, key, None)
         interval = pair and pair.difference_ci95
         row["difference_ci95_low"], row["difference_ci95_high"] = interval or (None, None)
+        row["incomplete"] = run.incomplete
+        if comparison.margin is not None:
+            row["margin"] = pair and comparison.margin
+            for key in ("within_margin", "margin_episodes_needed"):
+                row[key] = getattr(pair, key, None)
         rows.append({key: _inert(value) for key, value in row.items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")

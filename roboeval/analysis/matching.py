@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from roboeval.analysis.results import Metric
+from roboeval.analysis.statistics import representatives
 from roboeval.messages import listed
 from roboeval.store.episode import Episode
 from roboeval.store.run import Run
@@ -19,12 +20,17 @@ _Partners = list[tuple[Episode, Episode]]
 
 @dataclass(frozen=True)
 class Match:
-    """The distinct episodes of two runs: partners in order, if `paired`."""
+    """The episodes of two runs that are compared: partners in order, if `paired`.
+
+    Identical episodes weigh in the rates, but are no further evidence. Keeping one of each would
+    bias a test wherever copies go with the outcome, as when only a policy's failures vary. So the
+    sample is thinned to as many episodes as are distinct, in a way that keeps its rates.
+    """
 
     a: Sequence[Episode]
     b: Sequence[Episode]
+    """Thinned so as to keep the success rates."""
     with_repeats: Sides
-    """Identical episodes are no further evidence, but they do weigh in the rates."""
     paired: bool
     notes: list[str]
 
@@ -32,17 +38,42 @@ class Match:
     def has_repeats(self) -> bool:
         return (len(self.a), len(self.b)) != tuple(map(len, self.with_repeats))
 
-    def difference(self, metric: Metric) -> float:
-        a, b = (np.mean([getattr(e, metric) or 0 for e in side]) for side in self.with_repeats)
-        return float(b - a)
+    def values(self, metric: Metric, thinned: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The metric of each episode of a, and of b."""
+        sides = self.with_repeats
+        if thinned:
+            sides = _thinned(sides, metric, (len(self.a), len(self.b)), self.paired)
+        return _values(sides[0], metric), _values(sides[1], metric)
 
-    def sole_successes(self) -> tuple[list[int], list[int]]:
+    def difference(self, metric: Metric) -> float:
+        a, b = self.values(metric)
+        return float(b.mean() - a.mean())
+
+    def sole_successes(self, with_repeats: bool = False) -> tuple[list[int], list[int]]:
         """The seeds on which only a succeeds, and those on which only b does."""
-        partners = list(zip(self.a, self.b, strict=True)) if self.paired else []
+        if not self.paired:
+            return [], []
+        sides = self.with_repeats if with_repeats else (self.a, self.b)
+        partners = list(zip(*sides, strict=True))
         return (
             [a.seed or 0 for a, b in partners if a.success and not b.success],
             [b.seed or 0 for a, b in partners if b.success and not a.success],
         )
+
+
+def _values(episodes: Sequence[Episode], metric: Metric) -> np.ndarray:
+    kind = bool if metric == "success" else float
+    return np.array([getattr(episode, metric) or 0 for episode in episodes], kind)
+
+
+def _thinned(sides: Sides, metric: Metric, counts: tuple[int, int], paired: bool) -> Sides:
+    a, b = (_values(side, metric).astype(float) for side in sides)
+    if paired:
+        ranks = np.argsort(np.lexsort((a, b - a)))
+        from_a = from_b = representatives(ranks, counts[0])
+    else:
+        from_a, from_b = representatives(a, counts[0]), representatives(b, counts[1])
+    return [sides[0][at] for at in from_a], [sides[1][at] for at in from_b]
 
 
 def any_raced(*runs: Run) -> bool:
@@ -56,23 +87,25 @@ def seed_of(episode: Episode) -> tuple[str, int | None]:
 
 def match(a: Run, b: Run) -> Match:
     """Pair episodes with the same seed and start, if that keeps at least half of each run."""
-    same_seed = _same_seed(a, b)
+    same_seed = same_seeds(a, b)
     partners = [(x, y) for x, y in same_seed if x.start_hash == y.start_hash]
     notes = _moved_starts(same_seed)
     longest = max(len(a.episodes), len(b.episodes))
     if not partners or (2 * len(partners) < longest and not any_raced(a, b)):
-        everything = a.episodes, b.episodes
-        return Match(distinct(a.episodes), distinct(b.episodes), everything, False, notes)
+        sides: Sides = a.episodes, b.episodes
+        counts = len(distinct(a.episodes)), len(distinct(b.episodes))
+        return Match(*_thinned(sides, "success", counts, False), sides, False, notes)
     if len(partners) < longest:
         notes.append(
             f"the test uses only the {len(partners)} episodes with the same seed and start"
         )
     if not any(x.start_hash for x, _ in partners):
         notes.append("episodes are paired by seed alone, as their starts weren't recorded")
-    return Match(*_sides(_distinct(partners)), _sides(partners), paired=True, notes=notes)
+    sides, count = ([x for x, _ in partners], [y for _, y in partners]), _count_distinct(partners)
+    return Match(*_thinned(sides, "success", (count, count), True), sides, True, notes)
 
 
-def _same_seed(a: Run, b: Run) -> _Partners:
+def same_seeds(a: Run, b: Run) -> _Partners:
     others = {seed_of(episode): episode for episode in b.episodes if episode.seed is not None}
     return [(each, others[seed_of(each)]) for each in a.episodes if seed_of(each) in others]
 
@@ -84,12 +117,7 @@ def _moved_starts(same_seed: _Partners) -> list[str]:
     return []
 
 
-def _distinct(partners: _Partners) -> _Partners:
-    firsts: dict[object, tuple[Episode, Episode]] = {}
-    for position, (x, y) in enumerate(partners):
-        firsts.setdefault((x.trajectory_hash or position, y.trajectory_hash), (x, y))
-    return list(firsts.values())
-
-
-def _sides(partners: _Partners) -> Sides:
-    return [x for x, _ in partners], [y for _, y in partners]
+def _count_distinct(partners: _Partners) -> int:
+    return len(
+        {(x.trajectory_hash or at, y.trajectory_hash or at) for at, (x, y) in enumerate(partners)}
+    )

@@ -31,6 +31,8 @@ class RunResult(Score, _Origin):
     """These four are means over episodes."""
     timing: TimingSummary | None
     timing_method: str | None
+    incomplete: str | None = None
+    """Why its episodes may not be all that were planned."""
 
 
 class Difference(Record):
@@ -59,6 +61,12 @@ class Pair(Difference):
     only_a_succeeds: list[int]
     only_b_succeeds: list[int]
     """Seeds."""
+    within_margin: bool | None = None
+    """Whether b is at most the margin worse than a. Null if inconclusive, or without a margin."""
+    margin_episodes_needed: int | None = None
+    """If inconclusive: roughly how many of each would settle it, at the difference seen."""
+    margin_withheld: str | None = None
+    """Why the margin can't be tested on these runs."""
 
 
 class Comparison(Record):
@@ -68,10 +76,18 @@ class Comparison(Record):
     differences: dict[str, list[Any]]
     """Each key of config or provenance that isn't the same everywhere, with its value by run."""
     warnings: list[str]
+    margin: float | None = None
+    """In points of success, or in percent of the first run's mean reward."""
+
+    @property
+    def within_margin(self) -> bool:
+        """Whether every later run is shown to be within the margin."""
+        return all(pair.within_margin for pair in self.pairs)
 
     @property
     def regressed(self) -> bool:
-        """Whether a later run is worse or faultier than the first, or errors leave that unknown."""
+        """Whether a later run is worse or faultier than the first, or that can't be known."""
         first, *later = (run.not_ok / run.episodes for run in self.runs)
-        faults = any(share > first for share in later) or any(run.unsettled for run in self.runs)
-        return faults or any(pair.verdict == "a_better" for pair in self.pairs)
+        faultier = any(share > first for share in later)
+        unknown = any(run.unsettled or run.incomplete for run in self.runs)
+        return faultier or unknown or any(pair.verdict == "a_better" for pair in self.pairs)

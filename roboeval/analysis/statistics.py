@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -13,10 +13,11 @@ from scipy import stats
 from roboeval.store.score import wilson_interval
 
 ALPHA = 0.05
-_POWER = 0.8
+POWER = 0.8
 _FEW = 40
 """Up to this many rewards are tested by permutation. They are often a handful of distinct values,
 for which a t-test on few episodes is far too sure."""
+_DRAWS, _BATCH, _ENOUGH_HITS = 5000, 250, 200
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Evidence:
         """Of each run, to see a difference of this size four times in five."""
         if math.isclose(self.difference, 0, abs_tol=1e-12):
             return None
-        z = stats.norm.isf(alpha / 2) + stats.norm.ppf(_POWER)
+        z = stats.norm.isf(alpha / 2) + stats.norm.ppf(POWER)
         # No exact test can reach alpha with fewer than log2(2 / alpha) disagreements.
         needed: float = z**2 * self.variance / self.difference**2 + math.log2(2 / alpha)
         return math.ceil(needed)
@@ -76,7 +77,8 @@ def _newcombe(a: np.ndarray, b: np.ndarray, correlation: float) -> tuple[float, 
     )
 
 
-def paired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
+def paired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidence:
+    """A test of rewards, shape [n] each. `alpha` is the lowest level that p will be held to."""
     changes = b - a
     count, mean = len(changes), changes.mean()
     if count < 2:
@@ -86,11 +88,12 @@ def paired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
     moved = changes[changes != 0]
     if len(moved) > _FEW:
         return Evidence("paired t", mean, interval, p_value, variance)
-    p_value = _permuted((moved,), np.mean, "samples") if len(moved) > 1 else 1.0
+    p_value = _p_of_flipped_signs(moved, alpha)
     return Evidence("paired permutation", mean, interval, p_value, variance)
 
 
-def unpaired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
+def unpaired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidence:
+    """Like `paired_reward`, for runs of any two lengths."""
     difference = b.mean() - a.mean()
     if min(len(a), len(b)) < 2:
         return untested(difference)
@@ -100,10 +103,9 @@ def unpaired_reward(a: np.ndarray, b: np.ndarray) -> Evidence:
     interval, p_value = _student(
         difference, sum(errors), sum(errors) ** 2 / spread if spread else 1
     )
-    if min(len(a), len(b)) > _FEW:
-        return Evidence("Welch", difference, interval, p_value, variance)
-    # Permutation assumes equal spreads and Welch's test assumes enough data, so both must agree.
-    permuted = _permuted((a, b), lambda x, y, axis: y.mean(axis) - x.mean(axis), "independent")
+    # Permutation assumes equal spreads, and Welch's test is misled by skewed rewards even at
+    # hundreds of episodes, so both must agree.
+    permuted = _p_of_shuffled_runs(a, b, alpha)
     return Evidence("Welch and permutation", difference, interval, max(p_value, permuted), variance)
 
 
@@ -114,17 +116,75 @@ def _student(mean: float, variance: float, freedom: float) -> tuple[tuple[float,
     return (mean - half, mean + half), 2 * stats.t.sf(abs(mean) / math.sqrt(variance), freedom)
 
 
-def _permuted(samples: tuple[np.ndarray, ...], statistic: Any, kind: str) -> float:
-    result = stats.permutation_test(
-        samples,
-        statistic,
-        permutation_type=kind,
-        vectorized=True,
-        n_resamples=4999,
-        batch=1000,
-        rng=0,
-    )
-    return float(result.pvalue)
+def _p_of_flipped_signs(changes: np.ndarray, alpha: float) -> float:
+    """Two-sided. If the policies are alike, each change was as likely to have the other sign."""
+    count, seen = len(changes), abs(changes.sum()) - 1e-12 * np.abs(changes).sum()
+    if 2**count <= _most_draws(alpha):
+        bits = np.arange(2**count)[:, None] >> np.arange(count) & 1
+        chance = float(np.mean((2 * bits - 1) @ changes >= seen))
+    else:
+        chance = simulated_chance(
+            lambda rng, n: rng.choice([-1.0, 1.0], (n, count)) @ changes >= seen, alpha
+        )
+    return min(2 * chance, 1.0)
+
+
+def _p_of_shuffled_runs(a: np.ndarray, b: np.ndarray, alpha: float) -> float:
+    """Two-sided. If the policies are alike, each episode was as likely to be in the other run."""
+    fewer, more = sorted((a, b), key=len)
+    pooled, count = np.concatenate([fewer, more]), len(fewer)
+    if fewer.mean() < more.mean():
+        pooled = -pooled
+    seen = pooled[:count].sum() - 1e-12 * np.abs(pooled).sum()
+
+    def shuffled(rng: np.random.Generator, draws: int) -> np.ndarray:
+        orders = rng.permuted(np.tile(pooled, (draws, 1)), axis=1)
+        return np.asarray(orders[:, :count].sum(axis=1) >= seen)
+
+    if math.comb(len(pooled), count) <= _most_draws(alpha):
+        sums = np.sum(list(itertools.combinations(pooled, count)), axis=1)
+        chance = float(np.mean(sums >= seen))
+    else:
+        chance = simulated_chance(shuffled, alpha)
+    return min(2 * chance, 1.0)
+
+
+def _most_draws(alpha: float) -> int:
+    """Enough that the lowest p-value that can come of them is far below `alpha`."""
+    return max(_DRAWS, math.ceil(40 / alpha))
+
+
+def simulated_chance(
+    happens: Callable[[np.random.Generator, int], np.ndarray], alpha: float = ALPHA
+) -> float:
+    """A Monte Carlo p-value, the same each time. It stops early once the event is plainly common.
+
+    Args:
+        happens: given a generator and a number of draws, whether the event occurs in each.
+        alpha: the lowest level that the result will be held to.
+    """
+    rng, hits, draws = np.random.default_rng(0), 0, 0
+    while hits < _ENOUGH_HITS and draws < _most_draws(alpha):
+        hits += int(happens(rng, _BATCH).sum())
+        draws += _BATCH
+    return (hits + 1) / (draws + 1)
+
+
+def representatives(keys: np.ndarray, count: int) -> np.ndarray:
+    """The positions of `count` evenly spaced quantiles of `keys`: a sample of the same make-up."""
+    ranks = (2 * np.arange(count) + 1) * len(keys) // (2 * count)
+    return np.sort(np.argsort(keys, kind="stable")[ranks])
+
+
+def discounted(whole: Evidence, thinned: Evidence) -> Evidence:
+    """The evidence of a whole sample, made no surer than that of its `representatives`."""
+    if whole.interval is None or thinned.interval is None:
+        return untested(whole.difference)
+    agree = whole.difference * thinned.difference > 0
+    p_value = max(whole.p_value or 0, thinned.p_value or 0) if agree else 1.0
+    bounds = (*whole.interval, *thinned.interval)
+    interval = min(bounds), max(bounds)
+    return Evidence(thinned.test, whole.difference, interval, p_value, whole.variance)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

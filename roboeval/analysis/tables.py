@@ -113,12 +113,17 @@ class Statement(NamedTuple):
 def verdicts(comparison: Comparison) -> list[Statement]:
     first, *later = comparison.runs
     return [
-        _verdict(pair, adjusted=len(later) > 1, cut_short=bool(first.not_ok or run.not_ok))
+        _verdict(
+            pair,
+            comparison.margin,
+            adjusted=len(later) > 1,
+            cut_short=bool(first.not_ok or run.not_ok),
+        )
         for pair, run in zip(comparison.pairs, later, strict=True)
     ]
 
 
-def _verdict(pair: Pair, adjusted: bool, cut_short: bool) -> Statement:
+def _verdict(pair: Pair, margin: float | None, adjusted: bool, cut_short: bool) -> Statement:
     headline = {
         "b_better": f"{pair.b} is better than {pair.a}",
         "a_better": f"{pair.b} is worse than {pair.a}",
@@ -146,7 +151,28 @@ def _verdict(pair: Pair, adjusted: bool, cut_short: bool) -> Statement:
         if seeds:
             noun = "seeds" if len(seeds) > 1 else "seed"
             details.append(f"only {label} succeeds on {noun} {listed(seeds)}")
+    if margin is not None:
+        details.append(margin_sentence(pair, margin))
     return Statement(pair.verdict, headline, details)
+
+
+def margin_sentence(pair: Pair, margin: float) -> str:
+    """The answer to "is b at most `margin` worse than a?"."""
+    if pair.metric == "success":
+        size = f"{margin:g} {'point' if margin == 1 else 'points'}"
+    else:
+        size = f"{margin:g}% of mean {pair.metric.replace('_', ' ')}"
+    if pair.within_margin:
+        answer = f"yes, {pair.b} is shown to be at most that much worse than {pair.a}"
+    elif pair.within_margin is False:
+        answer = f"no, {pair.b} is shown to be more than that much worse than {pair.a}"
+    elif pair.margin_withheld:
+        answer = f"inconclusive, as {pair.margin_withheld}"
+    elif pair.margin_episodes_needed:
+        answer = f"inconclusive; about {pair.margin_episodes_needed} episodes each would settle it"
+    else:
+        answer = "inconclusive; the difference seen lies on the margin itself"
+    return f"within the margin of {size}: {answer}"
 
 
 def _evidence(found: Difference) -> str:

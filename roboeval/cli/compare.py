@@ -31,8 +31,12 @@ def command(
     embed_videos: shared.EmbedVideos = False,
     fail_on_regression: Annotated[
         bool,
-        Option("--fail-on-regression", help="Exit 1 if a later run is worse, or any had errors."),
+        Option(
+            "--fail-on-regression",
+            help="Exit 1 if a later run is worse, or any is incomplete or had errors.",
+        ),
     ] = False,
+    margin: shared.Margin = None,
 ) -> None:
     """Compare each later run with the first, and say whether the data can tell them apart.
 
@@ -48,7 +52,7 @@ def command(
     if embed_videos and not html:
         raise ConfigError("--embed-videos is for a report. Add --html FILE.")
     scored = scored_runs(runs, success_reward, at_least=2)
-    comparison = compare_runs(scored, success_reward)
+    comparison = compare_runs(scored, success_reward, margin=margin)
     if html:
         from roboeval.analysis.report.page import write_report
 
@@ -57,4 +61,7 @@ def command(
     print(comparison.model_dump_json(indent=2) if json else as_text(comparison))
     for warning in comparison.warnings:
         log.warning("%s", printable(warning))
-    raise Exit(fail_on_regression and comparison.regressed)
+    if fail_on_regression and comparison.regressed:
+        raise Exit(1)
+    if margin is not None and not comparison.within_margin:
+        raise Exit(1)

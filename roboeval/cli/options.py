@@ -30,6 +30,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 SuccessReward = Annotated[
     float | None, Option(metavar="R", help="Success is a step with a reward of at least R.")
 ]
+Margin = Annotated[
+    float | None,
+    Option(metavar="POINTS", help="Exit 1 unless success is shown to be at most this much worse."),
+]
 EmbedVideos = Annotated[
     bool, Option("--embed-videos", help="Put the videos inside the report, to send it alone.")
 ]

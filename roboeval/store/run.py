@@ -88,6 +88,15 @@ class Run:
         return "interrupted" if killed else self.manifest.status
 
     @property
+    def incomplete(self) -> str | None:
+        """Why its episodes may not be all that were planned, or None if they are."""
+        if self.files.gap:
+            return self.files.gap
+        if self.status in ("finished", "imported"):
+            return None
+        return f"its status is '{self.status}'"
+
+    @property
     def summary(self) -> RolloutSummary | None:
         """`rollout_summary.json`, read anew each time. None for LeRobot's results."""
         parts = [read_record(RolloutSummary, file) for file in self.files.summaries]

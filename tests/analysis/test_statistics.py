@@ -46,13 +46,15 @@ def test_the_paired_interval_covers_the_truth():
 
 def test_reward_tests_agree_with_scipy():
     a, b = np.random.default_rng(0).normal([[0], [0.3]], [[1], [2]], (2, 60))
-    cases = [
-        (statistics.paired_reward(a, b), stats.ttest_rel(b, a)),
-        (statistics.unpaired_reward(a, b), stats.ttest_ind(b, a, equal_var=False)),
-    ]
-    for ours, theirs in cases:
-        assert ours.p_value == pytest.approx(theirs.pvalue)
-        assert ours.interval == pytest.approx(tuple(theirs.confidence_interval()))
+    ours, theirs = statistics.paired_reward(a, b), stats.ttest_rel(b, a)
+    assert ours.p_value == pytest.approx(theirs.pvalue)
+    assert ours.interval == pytest.approx(tuple(theirs.confidence_interval()))
+
+    ours, theirs = statistics.unpaired_reward(a, b), stats.ttest_ind(b, a, equal_var=False)
+    shuffled = stats.ttest_ind(b, a, method=stats.PermutationMethod(rng=0))
+    assert ours.p_value >= theirs.pvalue - 1e-12
+    assert ours.p_value == pytest.approx(shuffled.pvalue, rel=0.15)
+    assert ours.interval == pytest.approx(tuple(theirs.confidence_interval()))
 
 
 def test_a_few_constant_rewards_prove_little():
