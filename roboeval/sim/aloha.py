@@ -44,6 +44,13 @@ class AlohaEnv(MujocoGymEnv):
         physics = self.unwrapped._env.physics
         return physics.model.ptr, physics.data.ptr
 
+    def _set_up_cameras(self) -> None:
+        """It has no free camera."""
+
+    def _has_own_picture(self) -> bool:
+        """Policies are trained on its observation, which is our frame, and not on `render()`."""
+        return False
+
     def _cameras(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([POLICY_CAMERA, *self.simulation.cameras.names]))
 

@@ -26,7 +26,7 @@ def camera_names(model: mujoco.MjModel) -> tuple[str, ...]:
 class Canvas:
     """A framebuffer of one size and quality, in a GL context of its own.
 
-    Nothing is shared between canvases, so recording a video can't change the frames that a policy sees.
+    Nothing is shared between canvases, so a video can't change the frames that a policy sees.
     """
 
     def __init__(self, model: mujoco.MjModel, size: tuple[int, int], quality: Quality) -> None:

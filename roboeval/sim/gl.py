@@ -232,7 +232,7 @@ def keeping_variables(**defaults: str) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _uses_egl() -> bool:
+def uses_egl() -> bool:
     return sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl")
 
 
@@ -244,7 +244,7 @@ class _DefaultContext:
     """
 
     def __new__(cls, max_width: int, max_height: int) -> Any:
-        if _uses_egl():
+        if uses_egl():
             return open_context(max_width, max_height)
         return _GLFW_CONTEXT(max_width, max_height)
 
@@ -300,7 +300,7 @@ def open_context(width: int, height: int) -> Any:
     make_way_for_mesa()
     _switch(_current(), None)  # EGL won't take over from GLX.
     try:
-        if _uses_egl():
+        if uses_egl():
             with keeping_variables(PYOPENGL_PLATFORM="egl"):  # The import would set it for good.
                 from mujoco.egl import GLContext
         else:

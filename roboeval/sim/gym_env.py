@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import logging
+import random
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,24 +13,31 @@ import numpy as np
 
 from roboeval.config.env_spec import ACTION_MASK, EnvSpec
 from roboeval.errors import EnvError, RenderError
+from roboeval.sim import gl
 from roboeval.sim.clock import UNKNOWN_RATE_HZ, declared_rates
 from roboeval.sim.env import Snapshot, StepResult, as_flag
+from roboeval.sim.gym_frames import FREE_CAMERA, OWN_RENDER, cameras_to_replace
 from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
 from roboeval.sim.holding import hold_kind
 from roboeval.sim.simulation import Simulation
 
-OWN_RENDER = "render"
-"""The camera that is the environment's own `render()`."""
-FREE_CAMERA = "free"
+log = logging.getLogger(__name__)
+
+_MODEL_KEY = "model_checksum"
 _SUCCESS_KEYS = ("is_success", "success")
 
 
 class GymEnv:
-    """Actions are passed on unclipped. The step limit is left to the episode loop."""
+    """Actions are passed on unclipped. The step limit is left to the episode loop.
+
+    Any call into the environment may draw, so each runs in `scope`, its own OpenGL context.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         self._env = env
+        self.scope = gl.Scope()
         self.unwrapped: Any = env.unwrapped
+        self._is_robosuite = is_robosuite(env)  # Its `info` is empty.
         self._actions = ActionLayout(env.action_space)
         leaves = observation_leaves(env.observation_space)
         self._paths = {key: path for key, (path, _) in leaves.items()}
@@ -53,17 +62,25 @@ class GymEnv:
         return (*own, *self._images)
 
     def reset(self, seed: int) -> StepResult:
-        self._observation, self._info = self._env.reset(seed=seed)
-        return StepResult(success=_success_in(self._info))
+        with self.scope:
+            self._observation, self._info = self._env.reset(seed=seed)
+        return StepResult(success=self._success())
+
+    def _success(self) -> bool | None:
+        for key in _SUCCESS_KEYS:
+            if self._info.get(key) is not None:
+                return as_flag(self._info[key], key)
+        return as_flag(self.unwrapped._check_success()) if self._is_robosuite else None
 
     def rest_action(self) -> np.ndarray | None:
         has_one = self._env.has_wrapper_attr("rest_action")
         return self._env.get_wrapper_attr("rest_action")() if has_one else None
 
     def step(self, action: np.ndarray) -> StepResult:
-        answer = self._env.step(self._actions.unflatten(action))
+        with self.scope:
+            answer = self._env.step(self._actions.unflatten(action))
         self._observation, reward, terminated, truncated, self._info = answer
-        return StepResult(reward, _success_in(self._info), terminated, truncated)  # type: ignore[arg-type]
+        return StepResult(reward, self._success(), terminated, truncated)  # type: ignore[arg-type]
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
         state = {}
@@ -81,20 +98,39 @@ class GymEnv:
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
         if camera in self._images:
             return _fitted(self.read([camera])[camera], size)
+        return _fitted(self._own_picture(camera), size)
+
+    def _own_picture(self, camera: str) -> np.ndarray:
         try:
-            return _fitted(np.asarray(self._env.render()), size)
+            with self.scope:
+                return np.array(self._env.render())
         except gymnasium.error.DependencyNotInstalled as error:
             raise RenderError(f"{error}, or pass --no-video.") from None
 
     def check_frames(self, views: Sequence[tuple[str, tuple[int, int]]]) -> None:
-        """Its frames are its own already."""
+        """Warn of a black first frame, which is how a drawing fault usually shows."""
+        frames = {camera: self.render(camera, size) for camera, size in views}
+        for key, value in self.read(list(self._paths)).items():
+            if value.dtype == np.uint8 and value.ndim >= 3 and value.shape[-1] == 3:
+                frames.setdefault(key, value)
+        for name, frame in frames.items():
+            if not frame.any():
+                log.warning(
+                    "The first frame of '%s' is all black. Check the scene's lights and camera, "
+                    "and that the environment makes its OpenGL context current before it draws.",
+                    name,
+                )
 
     def close(self) -> None:
-        self._env.close()
+        if hasattr(self, "_env"):
+            with self.scope:
+                close_with_viewers(self._env)
+            del self._env, self.unwrapped
+            self.scope.collect()
 
 
 class PixelMujocoGymEnv(GymEnv):
-    """Its observation is already an image, so it is filmed as it runs."""
+    """Its observation is already an image, so videos are recorded as it runs."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         core: Any = env.unwrapped
@@ -103,16 +139,59 @@ class PixelMujocoGymEnv(GymEnv):
 
     def reset(self, seed: int) -> StepResult:
         self._simulation.restore_pristine_model()
-        return super().reset(seed)
+        result = super().reset(seed)
+        if self.unwrapped.model is not self._simulation.model:
+            self._simulation = Simulation(self.unwrapped.model, self.unwrapped.data)
+        return result
+
+
+class _RebuiltSimulation(Simulation):
+    """One of the models of an environment that builds them at reset.
+
+    All answer to the hash of the first, so a run's identity doesn't depend on its last episode.
+    """
+
+    def __init__(self, model: mujoco.MjModel, data: mujoco.MjData, before: Simulation) -> None:
+        super().__init__(model, data)
+        own_hash = super().model_hash()
+        self._first_hash = before.model_hash() if isinstance(before, type(self)) else own_hash
+        self._checksum = np.array(int(own_hash[:15], 16))
+        self._warned = False
+        self.cameras.quality = before.cameras.quality
+
+    def model_hash(self) -> str:
+        return self._first_hash
+
+    def snapshot(self) -> Snapshot:
+        return {**super().snapshot(), _MODEL_KEY: self._checksum}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot.get(_MODEL_KEY) != self._checksum and not self._warned:
+            self._warned = True
+            log.warning(
+                "A reset with an episode's seed built another MuJoCo model than in the episode, "
+                "so its video shows the recorded motion in another scene."
+            )
+        super().restore(snapshot)
 
 
 class MujocoGymEnv(GymEnv):
-    """Its model's cameras are drawn on demand, and filmed by replay."""
+    """Its model's cameras are drawn on demand, and recorded by replay."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         self.unwrapped = env.unwrapped
         self.simulation = Simulation(*self._model_and_data())
+        self._set_up_cameras()
+        self._own_cameras: set[str] = set()
         super().__init__(env, max_steps)
+        self._rebuilds = self._has_new_model()
+        if self._rebuilds:  # Again, now that the first model is known to need seeding.
+            _seed_globals(0)
+            self._observation, self._info = env.reset(seed=0)
+            self._follow_model()
+        if OWN_RENDER not in self.spec.cameras and self._has_own_picture():
+            self._own_cameras.add(OWN_RENDER)
+            self.spec = self.spec.model_copy(update={"cameras": (*self.spec.cameras, OWN_RENDER)})
         model = self.simulation.model
         if model.nu == self.spec.action_dim and not model.nmocap and hold_kind(model) == "zero":
             self.spec = self.spec.model_copy(update={"hold": "zero"})
@@ -122,22 +201,54 @@ class MujocoGymEnv(GymEnv):
     def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         return self.unwrapped.model, self.unwrapped.data
 
-    def _cameras(self) -> tuple[str, ...]:
-        cameras = self.simulation.cameras
-        named = cameras.names
+    def _has_new_model(self) -> bool:
+        model, data = self._model_and_data()
+        return model is not self.simulation.model or data is not self.simulation.data
+
+    def _follow_model(self) -> None:
+        self.simulation.cameras.close()
+        self.simulation = _RebuiltSimulation(*self._model_and_data(), before=self.simulation)
+        self._set_up_cameras()
+
+    def _set_up_cameras(self) -> None:
         renderer = getattr(self.unwrapped, "mujoco_renderer", None)
-        cameras.add_free(FREE_CAMERA, getattr(renderer, "default_cam_config", None) or {})
-        first = "track" if "track" in named else FREE_CAMERA
-        return tuple(dict.fromkeys([first, *cameras.names]))
+        settings = getattr(renderer, "default_cam_config", None) or {}
+        self.simulation.cameras.add_free(FREE_CAMERA, settings)
+
+    def _cameras(self) -> tuple[str, ...]:
+        names = self.simulation.cameras.names
+        return tuple(dict.fromkeys(["track" if "track" in names else FREE_CAMERA, *names]))
+
+    def _has_own_picture(self) -> bool:
+        return self._env.render_mode == "rgb_array" or can_draw(self._env)
+
+    def _own_picture(self, camera: str) -> np.ndarray:
+        mode, self.unwrapped.render_mode = self.unwrapped.render_mode, "rgb_array"
+        try:
+            frame = super()._own_picture(camera)
+        finally:
+            self.unwrapped.render_mode = mode
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] < 3:
+            raise EnvError(f"render() gave {frame.dtype}{list(frame.shape)}, not an RGB frame.")
+        return frame[:, :, :3]
+
+    def check_frames(self, views: Sequence[tuple[str, tuple[int, int]]]) -> None:
+        if views:
+            self._own_cameras |= self._choose_own_pictures({camera for camera, _ in views})
+        super().check_frames(views)
+
+    def _choose_own_pictures(self, cameras: Collection[str]) -> set[str]:
+        if not self._has_own_picture() or self._own_cameras.issuperset(cameras):
+            return set()
+        return cameras_to_replace(lambda: self._own_picture(OWN_RENDER), self.simulation, cameras)
 
     def reset(self, seed: int) -> StepResult:
         self.simulation.restore_pristine_model()
+        if self._rebuilds:
+            _seed_globals(seed)
         result = super().reset(seed)
-        if self._model_and_data()[1] is not self.simulation.data:
-            raise EnvError(
-                "This environment builds a new MuJoCo model at reset, so it can't be replayed. "
-                "Wrap it in a class that follows roboeval.Env."
-            )
+        if self._has_new_model():
+            self._follow_model()
         self.simulation.refresh_assets()
         if self._marks_goal and hasattr(self.unwrapped, "_is_success"):  # Its reset doesn't say.
             seen = self.unwrapped._get_obs()
@@ -151,6 +262,8 @@ class MujocoGymEnv(GymEnv):
         return result
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        if camera in self._own_cameras:
+            return super().render(camera, size)
         if self._marks_goal:
             self.unwrapped._render_callback()
         return self.simulation.cameras.render(camera, size)
@@ -172,15 +285,41 @@ class MujocoGymEnv(GymEnv):
 def adapter_for(env: gymnasium.Env[Any, Any]) -> type[GymEnv]:
     if not isinstance(getattr(env.unwrapped, "data", None), mujoco.MjData):
         return GymEnv
-    images = any(is_image(leaf) for _, leaf in observation_leaves(env.observation_space).values())
-    return PixelMujocoGymEnv if images else MujocoGymEnv
+    return PixelMujocoGymEnv if observes_images(env) else MujocoGymEnv
 
 
-def _success_in(info: Mapping[str, Any]) -> bool | None:
-    for key in _SUCCESS_KEYS:
-        if info.get(key) is not None:
-            return as_flag(info[key], key)
-    return None
+def observes_images(env: gymnasium.Env[Any, Any]) -> bool:
+    return any(is_image(leaf) for _, leaf in observation_leaves(env.observation_space).values())
+
+
+def is_robosuite(env: gymnasium.Env[Any, Any]) -> bool:
+    bases = type(env.unwrapped).__mro__
+    return any(base.__module__ == "robosuite.environments.base" for base in bases)
+
+
+def can_draw(env: gymnasium.Env[Any, Any]) -> bool:
+    return "rgb_array" in ((env.metadata or {}).get("render_modes") or ())
+
+
+def close_with_viewers(env: gymnasium.Env[Any, Any]) -> None:
+    """Close an environment, and free Gymnasium's offscreen viewers now.
+
+    Their own `close` leaves their buffers to be deleted later, in someone else's context. It also
+    ends GLFW for the whole process.
+    """
+    viewers = getattr(getattr(env.unwrapped, "mujoco_renderer", None), "_viewers", {})
+    for mode in set(viewers) - {"human"}:
+        viewer = viewers.pop(mode)
+        viewer.make_context_current()
+        viewer.con.free()
+        viewer.free()
+    env.close()
+
+
+def _seed_globals(seed: int) -> None:
+    """A replay must build the episode's model again, even from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _fitted(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
-import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import gymnasium
@@ -15,7 +14,16 @@ from roboeval.config.code import import_code
 from roboeval.errors import EnvError
 from roboeval.messages import nearest
 from roboeval.sim import gl
-from roboeval.sim.gym_env import GymEnv, MujocoGymEnv, adapter_for
+from roboeval.sim.gym_env import (
+    GymEnv,
+    MujocoGymEnv,
+    adapter_for,
+    can_draw,
+    close_with_viewers,
+    is_robosuite,
+    observes_images,
+)
+from roboeval.sim.robosuite import RobosuiteEnv
 
 _NAMESPACES = {
     "gym_aloha": 'Install roboeval with its "aloha" extra.',
@@ -42,10 +50,11 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
     # Without its TimeLimit, so that --max-steps can go past the registered limit.
     options: dict[str, Any] = {"disable_env_checker": True, **kwargs, "max_episode_steps": -1}
     try:
-        env = _without_order_check(gymnasium.make(env_id, **options))
-        can_draw = "rgb_array" in env.metadata.get("render_modes", ())
-        if can_draw and not (env.render_mode or adapter_for(env) is MujocoGymEnv or _is_aloha(env)):
-            env.close()
+        with _headless_dm_control(env_id):
+            env = _without_order_check(gymnasium.make(env_id, **options))
+        drawn_by_us = adapter_for(env) is MujocoGymEnv or _is_aloha(env)
+        if can_draw(env) and not (env.render_mode or drawn_by_us):
+            close_with_viewers(env)
             options["render_mode"] = "rgb_array"
             env = gymnasium.make(env_id, **options)
     except (gymnasium.error.Error, ImportError) as error:  # Retired ids raise ImportError.
@@ -63,7 +72,19 @@ def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
         from roboeval.sim.aloha import AlohaEnv
 
         return AlohaEnv(env, max_steps)
+    if is_robosuite(env):
+        core: Any = env.unwrapped
+        max_steps = max_steps or core.horizon
+        if not observes_images(env):
+            return RobosuiteEnv(env, max_steps)
     return adapter_for(env)(env, max_steps)
+
+
+def _headless_dm_control(env_id: str) -> AbstractContextManager[None]:
+    """dm_control chooses its back end as it is imported, and would look for a display."""
+    if gl.uses_egl() and env_id.partition("/")[0] in _NAMESPACES:
+        return gl.keeping_variables(MUJOCO_GL="egl", PYOPENGL_PLATFORM="egl")
+    return nullcontext()
 
 
 def _without_order_check(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
@@ -81,10 +102,9 @@ def _register(env_id: str) -> None:
     if namespace in _NAMESPACES:
         if importlib.util.find_spec(namespace) is None:
             raise EnvError(f"{env_id} needs the package {namespace}. {_NAMESPACES[namespace]}")
-        if sys.platform == "linux":
-            os.environ.setdefault("MUJOCO_GL", "egl")  # Or dm_control looks for a display.
         gl.make_way_for_mesa()
-        importlib.import_module(namespace)
+        with _headless_dm_control(env_id):
+            importlib.import_module(namespace)
     elif env_id not in gymnasium.registry and importlib.util.find_spec("gymnasium_robotics"):
         importlib.import_module("gymnasium_robotics")
     elif env_id not in gymnasium.registry and env_id.startswith(_ROBOTICS):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from roboeval.config.code import load_object, names_a_file, users_code
 from roboeval.config.env_spec import EnvSpec
 from roboeval.errors import EnvError
+from roboeval.sim import gl
 from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.env import Env
+
+if TYPE_CHECKING:
+    from roboeval.sim.gym_env import GymEnv
 
 DEMO_TASK = "demo-transfer"
 _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
@@ -18,7 +22,13 @@ _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
 
 def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
     with users_code(f"Making the environment {name}"):
-        env = _construct(name, kwargs)
+        scope = gl.Scope()
+        with scope:
+            env = _construct(name, kwargs)
+        if _is_gymnasium(env):
+            env.scope = scope
+        else:
+            scope.leave_current()
         missing = [member for member in _ENV_MEMBERS if member not in dir(env)]
         if missing:
             raise EnvError(
@@ -39,10 +49,14 @@ def check_frames(env: Env, views: Iterable[tuple[str, tuple[int, int]]]) -> None
     Args:
         views: The policy's (camera, (width, height)) pairs.
     """
-    adapters = sys.modules.get("roboeval.sim.gym_env")
-    if adapters and isinstance(env, adapters.GymEnv):
+    if _is_gymnasium(env):
         with users_code("Drawing a frame"):
             env.check_frames([view for view in views if view[0] in env.spec.cameras])
+
+
+def _is_gymnasium(env: object) -> TypeGuard[GymEnv]:
+    adapters = sys.modules.get("roboeval.sim.gym_env")  # Importing Gymnasium takes a while.
+    return adapters is not None and isinstance(env, adapters.GymEnv)
 
 
 def _construct(name: str, kwargs: Mapping[str, Any]) -> Env:
