@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.foreign import EVAL_INFO
-from roboeval.store.lock import LOCK
+from roboeval.store.lock import LOCK, writing_all
+from roboeval.store.manifest import read_manifest
 from roboeval.store.restore import CHECKSUMS, CHUNK, verify
 from roboeval.store.run import Run
 from roboeval.store.zips import is_plain
@@ -32,19 +34,42 @@ class Packed:
 def archive(
     runs: Sequence[Run], out: Path, *, videos: bool, checkpoints: bool, remove: bool
 ) -> Packed:
-    """With `remove`, originals go only once the archive has been read back from the disk."""
+    """Pack runs into the zip `out`, holding their locks so that none can be resumed meanwhile.
+
+    With `remove`, originals go only once the archive has been read back from the disk.
+    """
     out = Path(os.path.abspath(out))
     folders = _named_folders(runs, out, remove)
-    originals = {
-        f"{name}/{file.relative_to(folder).as_posix()}": file
-        for name, folder in folders.items()
-        for file in _files_in(folder)
-        if videos or file.suffix != ".mp4"
-    }
-    extras = dict(entry for run in runs for entry in _checkpoint_files(run)) if checkpoints else {}
-    _write(out, originals | extras)
-    removed = _remove(originals, verify(out), list(folders.values())) if remove else 0
+    resumable = _resumable_folders(runs)
+    with writing_all([folder for folder in resumable if remove or os.access(folder, os.W_OK)]):
+        if remove:
+            _check_ended(resumable)
+        originals = {
+            f"{name}/{file.relative_to(folder).as_posix()}": file
+            for name, folder in folders.items()
+            for file in _files_in(folder)
+            if videos or file.suffix != ".mp4"
+        }
+        extras = dict(_checkpoint_files(runs)) if checkpoints else {}
+        _write(out, originals | extras)
+        removed = _remove_files(originals, verify(out)) if remove else 0
+    if remove:
+        _remove_empty_folders(folders.values())
     return Packed(len(originals | extras), removed)
+
+
+def _resumable_folders(runs: Sequence[Run]) -> list[Path]:
+    """The folders with the runs' `run.json`. For a single episode, that is the one above."""
+    return sorted({Path(str(run.files.folder)).resolve() for run in runs if run.manifest})
+
+
+def _check_ended(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        if read_manifest(folder).status == "running":  # Read anew, now that it can't change.
+            raise RunFolderError(
+                f"{folder} is still being written elsewhere, or was killed. "
+                "Finish it with --resume, or archive it without --remove."
+            )
 
 
 def _named_folders(runs: Sequence[Run], out: Path, remove: bool) -> dict[str, Path]:
@@ -56,11 +81,6 @@ def _named_folders(runs: Sequence[Run], out: Path, remove: bool) -> dict[str, Pa
             raise RunFolderError(f"{run.path} is already in an archive.")
         if run.status == "running":
             raise RunFolderError(f"{run.path} is still being written. Wait until it ends.")
-        if remove and run.manifest and run.manifest.status == "running":
-            raise RunFolderError(
-                f"{run.path} is still being written elsewhere, or was killed. "
-                "Finish it with --resume, or archive it without --remove."
-            )
         folder = (run.path if run.path.is_dir() else run.path.parent).resolve()
         if not run.path.is_dir() and run.path.name != EVAL_INFO:
             raise RunFolderError(f"{run.path} is a file. Name the run's folder.")
@@ -97,17 +117,20 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _checkpoint_files(run: Run) -> Iterator[tuple[str, Path]]:
-    record = run.manifest.checkpoint if run.manifest else None
-    if record is None or record.path is None or record.sha256 is None:
-        raise RunFolderError(f"{run.path} names no checkpoint file. Drop --include-checkpoint.")
-    for path, expected in {record.path: record.sha256, **record.companions}.items():
-        file = Path(path)
-        if not file.is_file() or sha256_of(file) != expected:
-            raise RunFolderError(
-                f"{file} is gone or has changed since {run.path.name}. Drop --include-checkpoint."
-            )
-        yield f"{layout.checkpoint_folder(record.sha256)}/{file.name}", file
+def _checkpoint_files(runs: Sequence[Run]) -> Iterator[tuple[str, Path]]:
+    hash_once = functools.cache(sha256_of)  # A sweep's runs share their checkpoints.
+    advice = "Drop --include-checkpoint."
+    for run in runs:
+        record = run.manifest.checkpoint if run.manifest else None
+        if record is None or record.path is None or record.sha256 is None:
+            raise RunFolderError(f"{run.path} names no checkpoint file. {advice}")
+        for path, expected in {record.path: record.sha256, **record.companions}.items():
+            file = Path(path)
+            if not file.is_file() or hash_once(file) != expected:
+                raise RunFolderError(
+                    f"{file} is gone or has changed since {run.path.name}. {advice}"
+                )
+            yield f"{layout.checkpoint_folder(record.sha256)}/{file.name}", file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:
@@ -146,17 +169,20 @@ def _add(packed: zipfile.ZipFile, name: str, file: Path) -> str:
     return digest.hexdigest()
 
 
-def _remove(originals: dict[str, Path], verified: dict[str, str], folders: list[Path]) -> int:
+def _remove_files(originals: dict[str, Path], verified: dict[str, str]) -> int:
     unchanged = [file for name, file in originals.items() if sha256_of(file) == verified[name]]
     if len(unchanged) < len(originals):
         changed = min(set(originals.values()) - set(unchanged))
         raise RunFolderError(f"{changed} changed while it was archived. Nothing was removed.")
     for file in unchanged:
         file.unlink()
+    return len(unchanged)
+
+
+def _remove_empty_folders(folders: Iterable[Path]) -> None:
     for folder in folders:
         for inner, _, _ in os.walk(folder, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(inner)
         if folder.exists():
             log.warning("%s stays, with the files that the archive doesn't hold.", folder)
-    return len(unchanged)

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from roboeval.errors import RunFolderError
+from roboeval.store.lock import LOCK
 
 SUMMARY = "rollout_summary.json"
 MANIFEST = "run.json"
@@ -63,11 +64,18 @@ def run_name(checkpoint: str, cameras: Sequence[str], episodes: int, started: da
 
 
 def check_unused(folder: Path) -> None:
-    if os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+    """Refuse a folder that holds anything but what a run killed before its `run.json` leaves."""
+    if not os.path.exists(folder):
+        return
+    if not folder.is_dir() or not all(map(_is_leftover, folder.iterdir())):
         or_resume = ", or finish it with --resume" if (folder / MANIFEST).is_file() else ""
         raise RunFolderError(
             f"{folder} already exists and isn't empty. Choose another --out{or_resume}."
         )
+
+
+def _is_leftover(file: Path) -> bool:
+    return file.name == LOCK or file.match(f".{MANIFEST}.*.partial")
 
 
 def create_folder(wanted: Path, *, exact: bool) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import zipfile
 from collections.abc import Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -17,7 +16,7 @@ from roboeval.store.manifest import Manifest, read_manifest
 from roboeval.store.run import Run, RunFiles
 from roboeval.store.score import Score
 from roboeval.store.timing import TimingSummary
-from roboeval.store.zips import open_archive
+from roboeval.store.zips import ArchivePath, open_archive
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +51,8 @@ def readable_runs(path: Path) -> list[Run]:
 
 def size_of(run: Run) -> int:
     """In bytes, unpacked."""
-    if isinstance(folder := run.files.folder, zipfile.Path):
-        members = folder.root.infolist()
-        return sum(each.file_size for each in members if each.filename.startswith(folder.at))
+    if isinstance(folder := run.files.folder, ArchivePath):
+        return folder.size()
     files = run.path.rglob("*") if run.path.is_dir() else [run.path]
     return sum(file.stat().st_size for file in files if file.is_file())
 
@@ -63,7 +61,7 @@ def locate_runs(path: Path) -> Iterator[Traversable]:
     path = Path(os.path.abspath(path))
     for archive in (path, *path.parents):
         if archive.suffix.lower() == ".zip" and os.path.isfile(archive):
-            inside = zipfile.Path(open_archive(archive)).joinpath(*path.relative_to(archive).parts)
+            inside = ArchivePath(open_archive(archive)).joinpath(*path.relative_to(archive).parts)
             return _runs_in(inside, set()) if archive == path or inside.exists() else iter(())
     if not os.path.exists(path):
         raise RunFolderError(f"There is no {path}.")

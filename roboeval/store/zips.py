@@ -6,7 +6,11 @@ import lzma
 import stat
 import zipfile
 import zlib
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
+from typing import Self
+from weakref import WeakKeyDictionary
 
 from roboeval.errors import RunFolderError
 from roboeval.messages import first_line
@@ -18,6 +22,26 @@ ALWAYS_FINE_BYTES = 10**9
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 """What zipfile raises for a damaged, encrypted or oddly compressed member."""
+
+_listings: WeakKeyDictionary[zipfile.ZipFile, dict[str, list[str]]] = WeakKeyDictionary()
+
+
+class ArchivePath(zipfile.Path):
+    """A path in a zip that lists folders from an index. `zipfile.Path` scans every name."""
+
+    def iterdir(self) -> Iterator[Self]:
+        if self.root not in _listings:
+            _listings[self.root] = listing = defaultdict(list)
+            for name in self.root.namelist():
+                listing[name.rstrip("/").rpartition("/")[0]].append(name)
+        names = _listings[self.root][self.at.rstrip("/")]
+        return (type(self)(self.root, name) for name in names)
+
+    def size(self) -> int:
+        """Of this file, or of all beneath this folder: in bytes, unpacked."""
+        if self.is_dir():
+            return sum(child.size() for child in self.iterdir())
+        return self.root.getinfo(self.at).file_size
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:

@@ -1,6 +1,7 @@
 """`archive`, `verify` and `restore` lose nothing and trust nothing."""
 
 import hashlib
+import io
 import shutil
 import stat
 import subprocess
@@ -8,10 +9,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from roboeval import compare, load_run
+from roboeval import RoboevalError, compare, load_run, rollout
 from roboeval.store import archive as archiving
 from roboeval.store.lock import writing
+from roboeval.store.reading import load_runs, size_of
+from roboeval.store.zips import ArchivePath
 from tests.support import contents, counter_run, legacy_run
 
 
@@ -161,3 +166,63 @@ def test_f6_a_link_in_the_target_is_not_followed(refused):
     Path("out").mkdir()
     Path("out/run").symlink_to("../elsewhere")
     assert "link" in refused("restore", "a.zip", "-o", "out")
+
+
+@pytest.mark.parametrize("stage", ["_write", "verify", "_remove_files"])
+def test_a_run_can_not_be_resumed_while_it_is_archived(cli, run, monkeypatch, stage):
+    original, refusals = getattr(archiving, stage), []
+
+    def resume_first(*arguments):
+        with pytest.raises(RoboevalError) as refusal:
+            rollout(resume=run.path, episodes=3)
+        refusals.append(str(refusal.value))
+        return original(*arguments)
+
+    monkeypatch.setattr(archiving, stage, resume_first)
+    assert cli("archive", run.path, "-o", "a.zip", "--remove").code == 0
+    assert "archived by another process" in refusals[0]
+    assert not run.path.exists()
+    assert load_run("a.zip").episodes == run.episodes
+
+
+def test_a_finished_run_whose_resume_has_the_lock_is_not_archived(refused, run):
+    with writing(run.path):
+        assert "still being written" in refused("archive", run.path, "-o", "a.zip", "--remove")
+
+
+def test_remove_takes_the_lock_file_of_a_killed_process_too(cli, run):
+    (run.path / ".lock").touch()
+    assert cli("archive", run.path, "-o", "a.zip", "--remove").code == 0
+    assert not run.path.exists()
+
+
+def test_listing_an_archive_visits_each_name_a_fixed_number_of_times(cli, run, monkeypatch):
+    visits, initialise = [], zipfile.Path.__init__
+
+    def counting(self, *arguments):
+        visits[-1] += 1
+        initialise(self, *arguments)
+
+    monkeypatch.setattr(zipfile.Path, "__init__", counting)
+    files = contents(run.path)
+    for count in (3, 30):
+        with zipfile.ZipFile(f"{count}.zip", "w") as archive:
+            for number in range(count):
+                for name, content in files.items():
+                    archive.writestr(f"run{number}/{name.as_posix()}", content)
+        visits.append(0)
+        assert cli("list", f"{count}.zip").out.count("finished") == count
+    assert 0 < visits[1] <= 10 * visits[0]
+    assert size_of(load_runs(Path("3.zip"))[0]) == sum(map(len, files.values()))
+
+
+@given(st.sets(st.sampled_from(["x", "y", "a/", "a/x", "a/a/x", "a/b/", "ab/x", "b/a/a/y"])))
+def test_an_archive_lists_as_zipfile_does(names):
+    def walk(folder):
+        return [(each.at, each.is_dir() and walk(each)) for each in folder.iterdir()]
+
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name in sorted(names):
+            archive.writestr(name, "")
+    assert walk(ArchivePath(packed)) == walk(zipfile.Path(packed))
