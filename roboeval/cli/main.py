@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import logging
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from roboeval.engine.allocator import keep_freed_memory
+from roboeval.engine.streams import survive_closed_streams
 from roboeval.errors import (
     DamagedArchiveError,
     ExportError,
@@ -34,8 +37,27 @@ COMMANDS = (
     *("rollout", "compare", "report", "list", "render", "archive", "verify", "restore"),
     *("sweep", "export", "parity", "inspect", "doctor"),
 )
+
+
+def _failing_on_sys_exit(command: Callable[..., None]) -> Callable[..., None]:
+    """Commands end with `typer.Exit`, so a `SystemExit` is the user's, and cut the work short."""
+
+    @functools.wraps(command)
+    def guarded(**flags: object) -> None:
+        try:
+            command(**flags)
+        except SystemExit as end:
+            print(users_traceback(end), file=sys.stderr)
+            raise RunFailedError(
+                f"Your code called sys.exit({end.code!r}) before the command was done."
+            ) from None
+
+    return guarded
+
+
 for _name in COMMANDS:
-    app.command(_name)(importlib.import_module(f"roboeval.cli.{_name}").command)
+    _command = importlib.import_module(f"roboeval.cli.{_name}").command
+    app.command(_name)(_failing_on_sys_exit(_command))
 
 
 def _print_version(asked: bool) -> None:
@@ -100,6 +122,7 @@ def main() -> None:
     # A job scheduler's SIGTERM is wound up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_freed_memory()
+    survive_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every character.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run())

@@ -1,0 +1,60 @@
+"""Standard output and error that outlive their reader, as in `roboeval rollout 2>&1 | head`."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from typing import Any, TextIO
+
+
+def survive_closed_streams() -> None:
+    """From now on, discard what this process prints once nobody reads it.
+
+    Otherwise a `print` in a task raises `BrokenPipeError`, and its episode counts as a failure.
+    """
+    sys.stdout = _surviving(sys.stdout, 1)
+    sys.stderr = _surviving(sys.stderr, 2)
+
+
+class _Output(io.FileIO):
+    """A descriptor that turns into the null device when its pipe or terminal closes."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._was_terminal = self.isatty()
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if not (isinstance(error, ConnectionError) or self._was_terminal):
+                raise  # Results that a full disk loses must not pass for written.
+            _discard(self.fileno())
+            return super().write(data)
+
+
+def _surviving(stream: TextIO | None, descriptor: int) -> TextIO:
+    if stream is None:  # After `2>&-`, the next file that a run opened would get the messages.
+        _discard(descriptor)
+        return io.TextIOWrapper(_Output(descriptor), "utf-8", "backslashreplace")
+    if sys.platform == "win32" or not isinstance(stream, io.TextIOWrapper):
+        return stream  # A Windows console is no plain file.
+    stream.flush()
+    raw = _Output(stream.fileno())
+    return io.TextIOWrapper(
+        raw if stream.write_through else io.BufferedWriter(raw),
+        stream.encoding,
+        stream.errors,
+        line_buffering=stream.line_buffering,
+        write_through=stream.write_through,
+    )
+
+
+def _discard(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    if null == descriptor:
+        os.set_inheritable(null, True)
+    else:
+        os.dup2(null, descriptor)
+        os.close(null)

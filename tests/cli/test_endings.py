@@ -1,0 +1,45 @@
+"""How the command ends when its surroundings misbehave."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from roboeval import load_run
+from tests.support import ASSETS, ROOT
+
+
+def start(seeker, **streams):
+    flags = ["--ckpt", seeker, "--env", f"{ASSETS}/talkative.py:Talkative", "--episodes=3"]
+    command = [sys.executable, "-m", "roboeval", "rollout", *flags, "--no-video", "-o", "r"]
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **streams)
+
+
+def assert_unharmed(process):
+    Path("gone").touch()
+    assert process.wait(120) == 0
+    assert load_run("r").score.statuses == {"ok": 3}
+
+
+@pytest.mark.parametrize("connect", [os.pipe, os.openpty], ids=["pipe", "terminal"])
+def test_a_run_outlives_the_reader_of_its_output(seeker, connect):
+    reading, writing = connect()
+    process = start(seeker, stdout=writing, stderr=writing)
+    os.close(writing)
+    with open(reading, "rb") as output:
+        assert any(b"ep00" in line for line in output)
+    assert_unharmed(process)
+
+
+def test_a_run_needs_no_output_streams_at_all(seeker):
+    assert_unharmed(start(seeker, preexec_fn=lambda: os.closerange(1, 3)))
+
+
+@pytest.mark.parametrize("status", [None, 0, "a message"])
+def test_sys_exit_inside_a_command_is_a_failure(cli, monkeypatch, status):
+    monkeypatch.setattr("roboeval.engine.runner.rollout", lambda **_: sys.exit(status))
+    result = cli("rollout")
+    assert result.code == 1
+    assert f"error: Your code called sys.exit({status!r})" in result.err
