@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,15 +12,15 @@ from roboeval.cli import options as shared
 from roboeval.errors import ConfigError
 
 if TYPE_CHECKING:
-    from roboeval.store.run import Run
-    from roboeval.sweep.grid import Cell
+    from roboeval.sweep.sweep import Sweep
 
 _OWN_FLAGS = ("checkpoints", "vary", "race", "round_size", "watch", "until_idle", "out", "config")
 
 
 def command(
     checkpoints: Annotated[
-        list[str], Argument(metavar="CKPT...", help="Names, paths, globs or training runs.")
+        list[str],
+        Argument(metavar="CKPT...", help="Names, paths, globs, training runs or servers."),
     ],
     vary: Annotated[
         list[str] | None,
@@ -30,7 +30,7 @@ def command(
         int | None, Option(metavar="N", help="For each cell; in a race, at most. [default: 5]")
     ] = None,
     race: Annotated[bool, Option("--race", help="Drop cells once they are shown worse.")] = False,
-    round_size: Annotated[int, Option(metavar="N", min=1, help="Episodes in a race's round.")] = 5,
+    round_size: Annotated[int, Option(metavar="N", min=1, help="A race's smallest round.")] = 5,
     watch: Annotated[bool, Option("--watch", help="Follow one live training run.")] = False,
     until_idle: Annotated[
         float | None, Option(metavar="S", min=0, help="Stop watching after S quiet seconds.")
@@ -46,6 +46,10 @@ def command(
     config: shared.Config = None,
     seed: shared.Seed = None,
     max_steps: shared.MaxSteps = None,
+    control_hz: Annotated[
+        float | None,
+        Option(metavar="HZ", help="The environment's control rate. [default: measured]"),
+    ] = None,
     stop_on_success: shared.StopOnSuccess = None,
     backend: shared.Backend = None,
     device: shared.Device = None,
@@ -65,46 +69,39 @@ def command(
         raise ConfigError("--watch takes one training run's folder, and can't race.")
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
-    from roboeval.cli.sweep_text import describe_grid, describe_race
+    from roboeval.cli.sweep_text import describe_cell, describe_grid, describe_race
     from roboeval.engine.crew import Crew
     from roboeval.engine.request import results_folder
-    from roboeval.policy.checkpoint import Checkpoint
-    from roboeval.policy.lookup import find_checkpoints
-    from roboeval.sweep.grid import Grid, check_settings, parse_axes
+    from roboeval.sweep.grid import Grid, find_sources, parse_axes
     from roboeval.sweep.race import run_race
-    from roboeval.sweep.watch import follow
+    from roboeval.sweep.sweep import Sweep
+    from roboeval.sweep.watch import Watcher
 
-    found = [] if watch else find_checkpoints(checkpoints, backend)
-    folder = out or (Path(checkpoints[0]) if watch else results_folder(found[0])) / "sweep"
-    grid = Grid(config, options, parse_axes(vary or []), folder)
-    runs: dict[Cell, Run] = {}
+    sources = [] if watch else find_sources(checkpoints, backend)
+    folder = out or (Path(checkpoints[0]) if watch else results_folder(sources[0])) / "sweep"
+    grid = Grid(config, options, parse_axes(vary or []), Path(os.path.abspath(folder)))
     with Crew() as crew:
-
-        def evaluate(*some: Checkpoint) -> None:
-            cells = grid.cells(some)
-            if not runs:
-                check_settings(cells, crew)
-            runs.update({cell: cell.run(crew, cell.episodes) for cell in cells})
-            print(describe_grid(runs), _write_report(runs, folder), sep="\n\n", flush=True)
-
+        sweep = Sweep(grid, crew)
         if watch:
-            follow(Path(checkpoints[0]), backend, evaluate, until_idle)
+            try:
+                for cell in Watcher(sweep, Path(checkpoints[0]), backend).follow(until_idle):
+                    print(describe_cell(cell, sweep.runs[cell]), flush=True)
+            finally:  # Ctrl-C is the usual way to end a watch.
+                if sweep.runs:
+                    _conclude(sweep, f"\n{describe_grid(sweep)}")
         elif race:
-            outcome = run_race(grid.cells(found), crew, round_size)
-            runs = outcome.runs
-            print(describe_race(outcome), _write_report(runs, folder), sep="\n\n")
+            outcome = run_race(sweep, sources, round_size)
+            sweep.raise_if_nothing_ran()
+            _conclude(sweep, describe_race(sweep, outcome))
         else:
-            evaluate(*found)
-    raise Exit(any(run.score.not_ok for run in runs.values()))
+            sweep.evaluate(sources)
+            sweep.raise_if_nothing_ran()
+            _conclude(sweep, describe_grid(sweep))
+    raise Exit(not sweep.ok)
 
 
-def _write_report(runs: Mapping[Cell, Run], folder: Path) -> str:
-    from roboeval.analysis.comparison import compare_runs
-    from roboeval.analysis.report.page import write_report
+def _conclude(sweep: Sweep, standings: str) -> None:
     from roboeval.cli.printing import short_path
-    from roboeval.sweep.grid import warn_of_edits
 
-    warn_of_edits(runs.values())
-    comparison = compare_runs(list(runs.values()), None, [cell.label for cell in runs])
-    page = write_report(list(runs.values()), comparison, folder / "report.html")
-    return f"report  {short_path(page)}"
+    print(standings, end="\n\n", flush=True)
+    print(f"report  {short_path(sweep.conclude())}")

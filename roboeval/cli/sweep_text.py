@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from tabulate import tabulate
 
-from roboeval.messages import percent_range, printable
+from roboeval.messages import first_line, percent_range, printable
 from roboeval.store.run import Run
 from roboeval.sweep.grid import Cell
 from roboeval.sweep.race import Outcome
+from roboeval.sweep.sweep import Sweep
 
 
-def describe_grid(runs: Mapping[Cell, Run]) -> str:
-    return tabulate([_row(*item) for item in runs.items()], "keys", disable_numparse=True)
+def describe_cell(cell: Cell, run: Run) -> str:
+    """One line, for a watch to print as each cell ends."""
+    row = _row(cell, run)
+    label = row.pop("")
+    return f"{label}: " + ", ".join(f"{name} {value}" for name, value in row.items())
 
 
-def describe_race(outcome: Outcome) -> str:
-    tied, rows = len(outcome.standing) > 1, []
-    for cell, run in outcome.runs.items():
+def describe_grid(sweep: Sweep) -> str:
+    rows = [_row(cell, run) for cell, run in sweep.runs.items()]
+    return tabulate(rows, "keys", disable_numparse=True) + _left_out(sweep)
+
+
+def describe_race(sweep: Sweep, outcome: Outcome) -> str:
+    names = ", ".join(printable(cell.label) for cell in outcome.standing)
+    if len(outcome.standing) > 1:
+        kept, ending = "tied", f"Still tied at the budget: {names}"
+    elif sweep.failures:  # What wasn't run wasn't beaten.
+        kept, ending = "remains", f"{names or 'No cell'} remains"
+    else:
+        kept, ending = "winner", f"{names} wins"
+    results = dict.fromkeys(outcome.standing, kept) | dict.fromkeys(outcome.dropped, "dropped")
+    rows = []
+    for cell, run in sweep.runs.items():
         row = _row(cell, run)
         del row["95% interval"]  # It assumes a number of episodes that was fixed beforehand.
-        kept = "tied" if tied else "winner"
-        rows.append(row | {"race": kept if cell in outcome.standing else "dropped"})
-    names = ", ".join(printable(cell.label) for cell in outcome.standing)
-    ending = f"Still tied at the budget: {names}" if tied else f"{names} wins"
-    used = sum(len(run.episodes) for run in outcome.runs.values())
+        rows.append(row | {"race": results.get(cell, "left out")})
+    used = sum(len(run.episodes) for run in sweep.runs.values())
     table = tabulate(rows, "keys", disable_numparse=True)
-    return f"{table}\n\n{ending}, after {used} episodes in all."
+    return f"{table}\n\n{ending}, after {used} episodes in all.{_left_out(sweep)}"
+
+
+def _left_out(sweep: Sweep) -> str:
+    lines = [printable(f"{each.label}: {first_line(each.error)}") for each in sweep.failures]
+    return "\n  ".join(["\n\nLeft out:", *lines]) if lines else ""
 
 
 def _row(cell: Cell, run: Run) -> dict[str, object]:

@@ -8,11 +8,14 @@ import itertools
 import json
 import logging
 import math
+import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from roboeval.config.layers import ConfigSource, merged
 from roboeval.config.yaml_file import parse_yaml
@@ -21,13 +24,16 @@ from roboeval.engine.request import Request, make_request
 from roboeval.engine.resume import HOW_NOT_WHAT
 from roboeval.engine.runner import check_request, run_request
 from roboeval.errors import ConfigError
-from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.policy.lookup import find_checkpoints
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import read_manifest
 from roboeval.store.run import Run, RunFiles
 
 log = logging.getLogger(__name__)
+
+Source = Checkpoint | Server
 
 MAX_CELLS = 10_000
 _SHARED = ("ckpt", "episodes", "seed", "out", "resume")
@@ -50,6 +56,8 @@ def parse_axes(arguments: Sequence[str]) -> dict[str, list[Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """One checkpoint or server under one setting of the axes, and its run folder."""
+
     request: Request
     label: str
     folder: Path
@@ -58,11 +66,15 @@ class Cell:
     def episodes(self) -> int:
         return self.request.config.episodes
 
+    @property
+    def is_begun(self) -> bool:
+        return (self.folder / layout.MANIFEST).is_file()
+
     def run(self, crew: Crew, episodes: int, raced: bool = False) -> Run:
-        """Do what its folder lacks, and return the first `episodes` of what it then holds."""
+        """Run what its folder lacks of `episodes`, and return all it holds, which may be more."""
         log.info("%s: %d episodes", self.label, episodes)
         request, config = self.request, self.request.config
-        if (self.folder / layout.MANIFEST).is_file():
+        if self.is_begun:
             log.info("keeping those already in %s", self.folder)
             stored = read_manifest(self.folder).config["episodes"]
             how = config.model_dump(include=set(HOW_NOT_WHAT), exclude_unset=True)
@@ -70,68 +82,92 @@ class Cell:
             request = make_request(config.ckpt, None, options, announce=False)
         else:
             request = request.changed(out=self.folder, episodes=episodes)
-        run = run_request(dataclasses.replace(request, raced=raced), crew)
-        return run if len(run.episodes) == episodes else _first_episodes(run, episodes)
+        return run_request(dataclasses.replace(request, raced=raced), crew)
+
+    def check(self, crew: Crew) -> None:
+        """Raise what `run` would before its first episode, and write nothing."""
+        log.info("%s: checking", self.label)
+        check_request(self.request.changed(out=None), crew)
 
 
-def check_settings(cells: Sequence[Cell], crew: Crew) -> None:
-    """Try each new setting on the first checkpoint, so that a bad one doesn't cost hours."""
-    for cell in cells[1:]:
-        is_new = not (cell.folder / layout.MANIFEST).is_file()
-        if is_new and cell.request.source == cells[0].request.source:
-            log.info("%s: checking", cell.label)
-            check_request(cell.request.changed(out=None), crew)
-
-
-def warn_of_edits(runs: Iterable[Run]) -> None:
-    """Each cell loads the code as it is when its turn comes."""
-    first_seen: dict[tuple[str, ...], dict[str, str]] = {}
-    for run in runs:
-        assert run.manifest is not None
-        config, hashes = run.manifest.config, run.manifest.provenance.code_sha256
-        shared = {key: value for key, value in hashes.items() if not key.startswith("ckpt")}
-        if first_seen.setdefault((config["env"], config["policy"]["factory"]), shared) != shared:
-            log.warning("Code was edited during the sweep, so its cells ran different versions.")
-            return
-
-
-def _first_episodes(run: Run, count: int) -> Run:
+def first_episodes(run: Run, count: int) -> Run:
+    """The run as it was after `count` episodes."""
+    if len(run.episodes) == count:
+        return run
     summaries = (run.path / layout.episode_name(index) / layout.SUMMARY for index in range(count))
     return Run(run.path, run.episodes[:count], run.manifest, RunFiles(run.path, tuple(summaries)))
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The settings that a sweep crosses with each checkpoint.
+
+    Args:
+        config: What all cells share, as a file or a mapping.
+        options: What all cells share, winning over `config`.
+        axes: The values of each config key that is varied.
+        out: The absolute path of the folder for the cells and the report.
+    """
+
     config: ConfigSource
     options: Mapping[str, Any]
     axes: Mapping[str, Sequence[Any]]
     out: Path
 
-    def cells(self, checkpoints: Sequence[Checkpoint]) -> list[Cell]:
-        if len(checkpoints) * math.prod(map(len, self.axes.values())) > MAX_CELLS:
+    def check_size(self, sources: int) -> None:
+        if sources * math.prod(map(len, self.axes.values())) > MAX_CELLS:
             raise ConfigError(f"A sweep can have {MAX_CELLS:,} cells at most.")
-        labels = Counter(each.label for each in checkpoints)
-        combinations = itertools.product(*self.axes.values())
-        settings = [dict(zip(self.axes, values, strict=True)) for values in combinations]
+
+    def cells(self, source: Source, name: str) -> list[Cell]:
+        """One for each combination of the axes' values. `name` begins their labels."""
         return [
-            self._cell(each, each.label if labels[each.label] == 1 else _long_name(each), setting)
-            for each in checkpoints
-            for setting in settings
+            self._cell(source, name, dict(zip(self.axes, values, strict=True)))
+            for values in itertools.product(*self.axes.values())
         ]
 
-    def _cell(self, checkpoint: Checkpoint, name: str, setting: dict[str, Any]) -> Cell:
+    def _cell(self, source: Source, name: str, setting: dict[str, Any]) -> Cell:
         options = merged(self.options, *(_nested(key, value) for key, value in setting.items()))
-        request = make_request(checkpoint.reference, self.config, options, announce=False)
+        if isinstance(source, Server):
+            reference, stem = source.url, _short_name(source).replace(":", "-")
+        else:
+            reference, stem = source.reference, source.name
+        request = make_request(reference, self.config, options, announce=False)
         if not request.config.camera:  # Hundreds of videos are seldom wanted, and can be added.
             request = request.changed(no_video=True)
         values = [f"{key}={value}" for key, value in setting.items()]
-        readable = layout.safe_name("-".join([checkpoint.name, *values]))[:120]
+        readable = layout.safe_name("-".join([stem, *values]))[:120]
         folder = self.out / f"rollout-{readable}-{_identity(request)}"
         return Cell(request, f"{name} ({', '.join(values)})" if values else name, folder)
 
 
-def _long_name(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.training_run.name}/{checkpoint.path.name}"
+def find_sources(names: Sequence[str], backend: str | None) -> list[Source]:
+    """The checkpoints and servers that names, globs, folders and addresses stand for, in order."""
+    found: list[Source] = []
+    for name in names:
+        if name.startswith(("ws://", "wss://")):
+            found.append(Server(name))
+        else:
+            found += find_checkpoints([name], backend)
+    return list(dict.fromkeys(found))
+
+
+def names_of(sources: Sequence[Source]) -> dict[Source, str]:
+    """A short name for each, or a longer one where two would share it."""
+    short = {source: _short_name(source) for source in sources}
+    uses = Counter(short.values())
+    return {each: name if uses[name] == 1 else _long_name(each) for each, name in short.items()}
+
+
+def _short_name(source: Source) -> str:
+    if isinstance(source, Server):
+        return urlsplit(source.url).netloc.rpartition("@")[2]  # Without any password.
+    return source.label
+
+
+def _long_name(source: Source) -> str:
+    if isinstance(source, Server):
+        return _short_name(source) + urlsplit(source.url).path
+    return f"{source.training_run.name}/{source.path.name}"
 
 
 def _nested(dotted: str, value: Any) -> dict[str, Any]:
@@ -141,6 +177,8 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
 
 def _identity(request: Request) -> str:
     """Other weights, options or code give another folder, so a stale cell is never reused."""
+    if isinstance(request.source, Server):  # Its address says nothing of its weights.
+        return f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
     config, record = request.config, request.record()
     files = []
     if config.policy.statistics and record.path:

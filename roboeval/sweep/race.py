@@ -3,31 +3,50 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from roboeval.analysis.matching import match
 from roboeval.analysis.sequential import survivors
-from roboeval.engine.crew import Crew
 from roboeval.errors import ConfigError, RunFailedError
 from roboeval.store.run import Run
-from roboeval.sweep.grid import Cell, check_settings
+from roboeval.sweep.grid import Cell, Source
+from roboeval.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
+
+ROUND_SHARE = 4
+"""A round is at most 1/4 of the episodes so far, or the smallest round if that is more."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    runs: dict[Cell, Run]
+    """How a race ended. A cell in neither list couldn't be run to the end."""
+
     standing: list[Cell]
     """The winner, or those that were still tied when the budget ran out."""
+    dropped: list[Cell]
+    """Those shown to be worse than another."""
 
 
-def run_race(cells: Sequence[Cell], crew: Crew, round_size: int) -> Outcome:
-    if len(cells) < 2:
+def round_ends(smallest: int, budget: int) -> Iterator[int]:
+    """The episode counts at which the cells are compared: 5, 10, ... 40, 50, 60, 75, 90, 110 ...
+
+    A round loads each policy and summarises all its episodes. Rounds that grow keep the sum of
+    that work in proportion to the episodes.
+    """
+    episodes = 0
+    while episodes < budget:
+        size = smallest * max(1, episodes // (ROUND_SHARE * smallest))
+        episodes = min(episodes + size, budget)
+        yield episodes
+
+
+def run_race(sweep: Sweep, sources: Sequence[Source], round_size: int) -> Outcome:
+    """Run the cells in rounds of at least `round_size` episodes, into `sweep.runs`."""
+    alive, runs = sweep.cells(sources), sweep.runs
+    if len(alive) + len(sweep.failures) < 2:
         raise ConfigError("A race needs two checkpoints or settings at least.")
-    check_settings(cells, crew)
-    runs: dict[Cell, Run] = {}
 
     def record(a: Cell, b: Cell) -> tuple[int, int]:
         matched = match(runs[a], runs[b])
@@ -39,20 +58,25 @@ def run_race(cells: Sequence[Cell], crew: Crew, round_size: int) -> Outcome:
         # Where starts repeat, the distinct ones count only while they agree with the rates.
         return (wins, losses) if (losses - wins) * matched.difference("success") >= 0 else (0, 0)
 
-    alive, episodes, budget = list(cells), 0, cells[0].episodes
-    while len(alive) > 1 and episodes < budget:
-        episodes = min(episodes + round_size, budget)
+    dropped: list[Cell] = []
+    for episodes in round_ends(round_size, alive[0].episodes if alive else 0):
+        ran = []
         for cell in alive:
-            runs[cell] = _scored(cell, cell.run(crew, episodes, raced=True))
-        standing = survivors(alive, cells, record)
-        for cell in alive:
-            if cell not in standing:
+            if sweep.run(cell, episodes, raced=True):
+                _check_scored(cell, runs[cell])
+                ran.append(cell)
+        # The challengers are those that ran the first round, whatever became of them since.
+        alive = survivors(ran, list(runs), record)
+        for cell in ran:
+            if cell not in alive:
                 log.info("%s is dropped after %d episodes", cell.label, episodes)
-        alive = standing
-    return Outcome(runs, alive)
+                dropped.append(cell)
+        if len(alive) < 2:
+            break
+    return Outcome(alive, dropped)
 
 
-def _scored(cell: Cell, run: Run) -> Run:
+def _check_scored(cell: Cell, run: Run) -> None:
     if run.score.unsettled:
         raise RunFailedError(
             f"{cell.label} has episodes that ended in an error or a timeout, so the race stops. "
@@ -60,4 +84,3 @@ def _scored(cell: Cell, run: Run) -> Run:
         )
     if run.success_rate is None:
         raise RunFailedError("A race needs a success signal, and this environment gives none.")
-    return run

@@ -1,16 +1,33 @@
 """Grids, races and watching."""
 
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import integrate
 
 from roboeval import compare, load_run
 from roboeval.analysis.sequential import e_value, survivors
-from tests.support import ECHO, SEEK_GOAL, SLIDER, contents, write_onnx, write_yaml
+from roboeval.sweep import grid, watch
+from roboeval.sweep.race import round_ends
+from roboeval.sweep.sweep import Sweep
+from tests.support import (
+    ASSETS,
+    CONFIGS,
+    ECHO,
+    SEEK_GOAL,
+    SLIDER,
+    actions,
+    contents,
+    write_onnx,
+    write_yaml,
+)
 
 AWAY = ECHO.replace("Identity", "Neg")
 
@@ -137,10 +154,12 @@ def simulate(rates, rng, budget=100, round_size=5):
         last = min(done[a], done[b]) - 1
         return wins[a][b][last], wins[b][a][last]
 
-    while len(alive) > 1 and done[alive[0]] < budget:
+    for episodes in round_ends(round_size, budget):
         for each in alive:
-            done[each] += round_size
+            done[each] = episodes
         alive = survivors(alive, entrants, record)
+        if len(alive) == 1:
+            break
     return alive, sum(done)
 
 
@@ -169,3 +188,191 @@ def test_a_checkpoint_that_breaks_off_does_not_seem_to_cost_less(cli, training_r
     verdict = cli("compare", *cells()).out
     assert "rewards aren't comparable" in verdict
     assert "permutation" not in verdict
+
+
+def test_the_control_rate_reaches_the_cells(cli, training_run):
+    cli("rollout", "--ckpt=step2", "--episodes=1", "--no-video", "-o", "alone")
+    rate = load_run("alone").manifest.control_hz
+    assert cli("sweep", "step2", "--episodes=1", f"--control-hz={rate}").code == 0
+    assert load_run(cells()[0]).manifest.config["control_hz"] == rate
+
+
+def test_a_cell_killed_before_its_first_record_is_run(cli, training_run):
+    cli("sweep", "step2", "--episodes=1")
+    (cell,) = cells()
+    cell.rename("elsewhere")
+    cell.mkdir()
+    (cell / ".lock").touch()
+    (cell / ".run.json.77.partial").write_text("{")
+    assert cli("sweep", "step2", "--episodes=1").code == 0
+    assert {path.name for path in cell.iterdir()} == {"ep00", "run.json", "rollout_summary.json"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--race"], ["--vary=max_steps=49,50"]])
+@pytest.mark.parametrize("broken", ["step0", "step3"])
+def test_a_truncated_checkpoint_is_left_out(cli, training_run, flags, broken):
+    whole = (training_run / "step2.onnx").read_bytes()
+    (training_run / f"{broken}.onnx").write_bytes(whole[:40])
+    result = cli("sweep", training_run, "--episodes=2", *flags)
+    assert result.code == 1
+    assert f"warning: {broken}" in result.err
+    table, left_out = result.out.split("Left out:")
+    assert "step1" in table
+    assert "100.0%" in table
+    assert broken in left_out
+    assert {load_run(cell).label for cell in cells()} == {"step1", "step2"}
+    assert Path("runs/x/sweep/report.html").exists()
+
+
+def test_a_bad_axis_is_still_refused_after_a_truncated_checkpoint(refused, training_run):
+    (training_run / "step0.onnx").write_bytes(b"half")
+    assert "99" in refused("sweep", training_run, "--vary=action_steps=1,99")
+
+
+@pytest.mark.parametrize("flags", [[], ["--race"]])
+def test_a_sweep_of_which_nothing_loads_is_refused(refused, training_run, flags):
+    for file in training_run.glob("*.onnx"):
+        file.write_bytes(b"half")
+    assert "truncated" in refused("sweep", training_run, *flags)
+
+
+def test_a_later_checkpoint_of_another_shape_is_left_out(cli, training_run):
+    write_onnx("runs/x/step3.onnx", ECHO.replace("2", "7"), SEEK_GOAL)
+    result = cli("sweep", training_run, "--episodes=1")
+    assert (result.code, len(cells())) == (1, 2)
+    assert "Left out:\n  step3" in result.out
+
+
+def before_each_call(monkeypatch, owner, name, action):
+    """Returns the list of each call's arguments."""
+    original, calls = getattr(owner, name), []
+
+    def wrapper(*arguments, **keywords):
+        calls.append(arguments)
+        action(calls)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return calls
+
+
+def count_calls(monkeypatch, owner, name):
+    return before_each_call(monkeypatch, owner, name, lambda calls: None)
+
+
+def test_a_race_names_no_winner_over_a_checkpoint_that_was_deleted(cli, training_run, monkeypatch):
+    def delete_the_better(calls):
+        if len(calls) == 3:
+            (training_run / "step2.onnx").unlink()
+
+    before_each_call(monkeypatch, grid, "run_request", delete_the_better)
+    result = cli("sweep", training_run, "--race", "--episodes=100")
+    assert result.code == 1
+    assert "step1 remains" in result.out
+    assert "step2.onnx has been deleted" in result.out
+    assert "wins" not in result.out
+
+
+@pytest.fixture
+def watching(cli, training_run, monkeypatch):
+    monkeypatch.setattr(watch, "SETTLE_S", 0)
+    return lambda *flags: cli("sweep", training_run, "--watch", "--episodes=1", *flags)
+
+
+@pytest.mark.parametrize(
+    ("owner", "moment", "call"),
+    [
+        (watch, "checkpoints_under", 2),
+        (grid, "make_request", 1),
+        (grid, "_identity", 1),
+        (grid, "run_request", 1),
+    ],
+)
+def test_watch_carries_on_when_a_checkpoint_is_deleted(watching, monkeypatch, owner, moment, call):
+    def delete(calls):
+        if len(calls) == call:
+            Path("runs/x/step1.onnx").unlink()
+
+    before_each_call(monkeypatch, owner, moment, delete)
+    result = watching("--until-idle=0")
+    assert result.code == 1
+    assert "step1.onnx has been deleted" in result.err
+    assert [load_run(cell).label for cell in cells()] == ["step2"]
+    assert "100.0%" in result.out
+
+
+def test_an_interrupted_watch_shows_its_table(watching, monkeypatch):
+    def interrupt(calls):
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    before_each_call(monkeypatch, watch, "checkpoints_under", interrupt)
+    result = watching()
+    assert result.code == 130
+    assert [line.split()[0] for line in result.out.splitlines()[-4:] if line] == [
+        "step1",
+        "step2",
+        "report",
+    ]
+
+
+def test_a_watch_prints_and_reports_in_step_with_its_checkpoints(watching, monkeypatch):
+    count, reported = 30, []
+
+    def train(calls):
+        if len(calls) % 2 and (step := len(calls) // 2 + 3) <= count:
+            write_onnx(f"runs/x/step{step}.onnx", ECHO, SEEK_GOAL)
+
+    def write_report(sweep):
+        reported.append(len(sweep.runs))
+        return Path("report.html").absolute()
+
+    before_each_call(monkeypatch, watch, "checkpoints_under", train)
+    monkeypatch.setattr(Sweep, "write_report", write_report)
+    result = watching("--until-idle=0", "--max-steps=1")
+    assert result.code == 0
+    assert len(result.out.splitlines()) == 2 * count + 5
+    assert reported[-1] == count
+    assert sum(reported) <= 6 * count  # A report after each would make it 465.
+
+
+@given(st.integers(1, 50), st.integers(1, 100_000))
+def test_rounds_cost_a_bounded_share_of_episodes_and_of_rereading(smallest, budget):
+    ends = list(round_ends(smallest, budget))
+    sizes = np.diff([0, *ends])
+    assert ends[-1] == budget
+    assert all(sizes[:-1] >= smallest)
+    assert all(sizes <= np.maximum(smallest, (ends - sizes) / 4))
+    assert sum(ends) <= 7 * budget
+
+
+def test_a_race_loads_a_policy_once_a_round_and_once_in_all_when_repeated(
+    cli, training_run, monkeypatch
+):
+    write_onnx("runs/x/step1.onnx", ECHO, SEEK_GOAL)
+    command = ["sweep", training_run, "--race", "--round-size=1", "--episodes=18", "--max-steps=2"]
+    calls = count_calls(monkeypatch, grid, "run_request")
+    first = cli(*command)
+    assert [each[0].config.episodes for each in calls[::2]] == [*range(1, 9), 10, 12, 15, 18]
+    calls.clear()
+    assert cli(*command).out == first.out
+    assert len(calls) == 2
+
+
+def test_a_server_is_swept_and_its_old_cells_are_never_reused(cli):
+    python = Path(sys.prefix).with_name(".venv-openpi") / "bin/python"
+    if not python.exists():
+        pytest.skip("needs `make .venv-openpi`")
+    flags = ["--config", CONFIGS / "openpi.yaml", "--max-steps=2", "--episodes=1"]
+    with subprocess.Popen([python, ASSETS / "openpi_server.py"], stdout=subprocess.PIPE) as server:
+        try:
+            address = f"127.0.0.1:{int(server.stdout.readline())}"
+            first = cli("sweep", f"ws://{address}", "--vary=policy.prompt=a,abc", *flags)
+            second = cli("sweep", f"ws://{address}", "--vary=policy.prompt=a", *flags)
+        finally:
+            server.kill()
+    assert (first.code, second.code) == (0, 0)
+    assert f"{address} (policy.prompt=abc)" in first.out
+    assert "no earlier cell is reused" in second.err
+    runs = [load_run(cell) for cell in cells("runs/remote/sweep")]
+    assert sorted(actions(run)[0, 0] for run in runs) == pytest.approx([0.01, 0.01, 0.03])

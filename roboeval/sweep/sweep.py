@@ -1,0 +1,154 @@
+"""Running a grid's cells, carrying on past those that can't be run, and writing the report."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from roboeval.analysis.comparison import compare_runs
+from roboeval.analysis.report.page import write_report
+from roboeval.engine.crew import Crew
+from roboeval.errors import (
+    CheckpointError,
+    NoFactoryError,
+    RoboevalError,
+    RunFailedError,
+    TimedOutError,
+)
+from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.store.run import Run
+from roboeval.sweep.grid import Cell, Grid, Source, first_episodes, names_of
+
+log = logging.getLogger(__name__)
+
+
+class Failure(NamedTuple):
+    """Why a cell, or all the cells of a checkpoint, couldn't be evaluated."""
+
+    source: object
+    label: str
+    error: RoboevalError
+
+
+class Sweep:
+    """The results of a grid so far.
+
+    Attributes:
+        runs: Each evaluated cell's run.
+        failures: What couldn't be evaluated. Each was a warning when it happened.
+    """
+
+    def __init__(self, grid: Grid, crew: Crew) -> None:
+        self.grid, self._crew = grid, crew
+        self.runs: dict[Cell, Run] = {}
+        self.failures: list[Failure] = []
+        self._stored: dict[Cell, Run] = {}
+        self._settings_work = False
+
+    @property
+    def ok(self) -> bool:
+        """Whether everything was evaluated, and every episode is `ok`."""
+        return not self.failures and not any(run.score.not_ok for run in self.runs.values())
+
+    def evaluate(self, sources: Sequence[Source]) -> list[Cell]:
+        """Run every cell of these checkpoints in full, and return those that could be run."""
+        return [cell for cell in self.cells(sources) if self.run(cell, cell.episodes)]
+
+    def cells(self, sources: Sequence[Source]) -> list[Cell]:
+        """Their cells, with each setting checked once, so that a bad one doesn't cost hours."""
+        self.grid.check_size(len(sources))
+        cells = []
+        for source, name in names_of(sources).items():
+            if isinstance(source, Server):
+                log.info("%s: a server's weights are unknown, so no earlier cell is reused", name)
+            bad_setting = None
+            with self.carrying_on(source, name):
+                own = self.grid.cells(source, name)
+                if not self._settings_work:
+                    bad_setting = self._bad_setting(own)
+                    self._settings_work = True
+                cells += own
+            if bad_setting:
+                raise bad_setting
+        return cells
+
+    def run(self, cell: Cell, episodes: int, raced: bool = False) -> bool:
+        """Put the cell's first `episodes` in `runs`. False if it couldn't be run."""
+        with self.carrying_on(cell.request.source, cell.label):
+            if cell not in self._stored or len(self._stored[cell].episodes) < episodes:
+                self._stored[cell] = cell.run(self._crew, episodes, raced)
+            self.runs[cell] = first_episodes(self._stored[cell], episodes)
+            return True
+        return False
+
+    @contextmanager
+    def carrying_on(self, source: object, label: str) -> Iterator[None]:
+        """Turn what goes wrong with one checkpoint into a warning and an entry of `failures`."""
+        try:
+            with _reading(source):
+                yield
+        except RoboevalError as error:
+            # Until something has run, any other error is likely to be the whole command's.
+            if not (self.runs or _is_the_checkpoints(error)):
+                raise
+            log.warning("%s is left out: %s", label, error)
+            self.failures.append(Failure(source, label, error))
+
+    def raise_if_nothing_ran(self) -> None:
+        if self.failures and not self.runs:
+            raise self.failures[0].error
+
+    def write_report(self) -> Path:
+        runs = list(self.runs.values())
+        comparison = compare_runs(runs, None, [cell.label for cell in self.runs])
+        return write_report(runs, comparison, self.grid.out / "report.html")
+
+    def conclude(self) -> Path:
+        """Give the warnings about the sweep as a whole, and write its report."""
+        _warn_of_edits(self.runs.values())
+        return self.write_report()
+
+    def _bad_setting(self, cells: Sequence[Cell]) -> RoboevalError | None:
+        """The error of one checkpoint's first new cell that fails because of its setting."""
+        for cell in cells[1:]:
+            try:
+                if not cell.is_begun:
+                    cell.check(self._crew)
+            except RoboevalError as error:
+                if _is_the_checkpoints(error):
+                    cells[0].check(self._crew)  # If this raises too, the checkpoint is at fault.
+                return error
+        return None
+
+
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    """A trainer may delete a checkpoint at any moment, and each reader fails in its own way."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(source, Checkpoint) and not source.path.exists():
+            raise CheckpointError(f"{source.path} has been deleted.") from error
+        if isinstance(error, OSError) and error.filename:
+            raise CheckpointError(f"Can't use {error.filename}: {error.strerror}.") from error
+        raise
+
+
+def _is_the_checkpoints(error: RoboevalError) -> bool:
+    own = isinstance(error, CheckpointError | TimedOutError | RunFailedError)
+    return own and not isinstance(error, NoFactoryError)
+
+
+def _warn_of_edits(runs: Iterable[Run]) -> None:
+    """Each cell loads the code as it is when its turn comes."""
+    first_seen: dict[tuple[str, ...], dict[str, str]] = {}
+    for run in runs:
+        assert run.manifest is not None
+        config, hashes = run.manifest.config, run.manifest.provenance.code_sha256
+        shared = {key: value for key, value in hashes.items() if not key.startswith("ckpt")}
+        if first_seen.setdefault((config["env"], config["policy"]["factory"]), shared) != shared:
+            log.warning("Code was edited during the sweep, so its cells ran different versions.")
+            return
