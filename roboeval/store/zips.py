@@ -31,9 +31,10 @@ class ArchivePath(zipfile.Path):
 
     def iterdir(self) -> Iterator[Self]:
         if self.root not in _listings:
-            _listings[self.root] = listing = defaultdict(list)
+            listing = defaultdict(list)
             for name in self.root.namelist():
                 listing[name.rstrip("/").rpartition("/")[0]].append(name)
+            _listings[self.root] = listing
         names = _listings[self.root][self.at.rstrip("/")]
         return (type(self)(self.root, name) for name in names)
 
