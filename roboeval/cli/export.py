@@ -19,11 +19,13 @@ def command(
     max_steps: shared.MaxSteps = None,
     atol: shared.Atol = 1e-4,
     rtol: shared.Rtol = 1e-4,
+    margin: shared.Margin = None,
     no_parity: Annotated[bool, Option("--no-parity", help="Don't check the file.")] = False,
     optimize: Annotated[
         bool, Option("--optimize", help="Also rewrite the graph, for other runtimes. Slow.")
     ] = False,
     trust_checkpoint: shared.Trust = None,
+    json: shared.Json = False,
 ) -> None:
     """Write one ONNX file that carries its own spec, and check that it is the same policy.
 
@@ -31,7 +33,7 @@ def command(
     Example:
       roboeval export --ckpt demo:step83124 -o policy.onnx
     """
-    from roboeval.cli.parity_text import describe_parity
+    from roboeval.cli.parity_text import describe_export
     from roboeval.engine.request import make_request
     from roboeval.export.exporting import export
     from roboeval.export.verdict import Tolerance
@@ -41,9 +43,7 @@ def command(
     )
     backend = {} if ".py:" in ckpt else {"backend": "torch"}
     request = make_request(ckpt, config, options | backend | {"device": "cpu"})
-    parity = export(request, out, None if no_parity else Tolerance(atol, rtol), episodes, optimize)
-    if parity:
-        print(describe_parity(parity))
-    failed = parity is not None and not parity.passed
-    print(f"{out} was not written." if failed else f"Wrote {out}.")
-    raise Exit(failed)
+    tolerance = None if no_parity else Tolerance(atol, rtol)
+    result = export(request, out, tolerance, episodes, margin, optimize)
+    print(result.model_dump_json(indent=2) if json else describe_export(result, out))
+    raise Exit(not result.written)

@@ -21,6 +21,7 @@ def command(
     max_steps: shared.MaxSteps = None,
     atol: shared.Atol = 1e-4,
     rtol: shared.Rtol = 1e-4,
+    margin: shared.Margin = None,
     device_a: Annotated[str, Option(metavar=_DEVICES, help="For A.")] = "cpu",
     device_b: Annotated[str, Option(metavar=_DEVICES, help="For B.")] = "cpu",
     trust_checkpoint: shared.Trust = None,
@@ -45,7 +46,8 @@ def command(
     second = make_request(b, config, options | {"device": device_b})
     try:
         with open_subject(first) as subject:
-            parity = check_parity(subject, subject.rows(), second, Tolerance(atol, rtol), episodes)
+            tolerance = Tolerance(atol, rtol)
+            parity = check_parity(subject, subject.rows(), second, tolerance, episodes, margin)
     except TrainingModeError as error:
         raise ExportError(str(error)) from None
     print(parity.model_dump_json(indent=2) if json else describe_parity(parity))

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from tabulate import tabulate
 
 from roboeval.analysis.tables import mean_ms, verdicts
 from roboeval.cli.printing import short_path
-from roboeval.export.findings import ClosedLoop, OutputError, Parity, Side
+from roboeval.export.findings import ClosedLoop, Export, OutputError, Parity, Side
 from roboeval.messages import printable
+
+
+def describe_export(export: Export, out: Path) -> str:
+    blocks = [describe_parity(export.parity)] if export.parity else []
+    if export.written and export.left_to_spec:
+        heading = (
+            "The graph holds only the model. These steps are left to the spec in the file's "
+            "metadata:\nroboeval takes them, and any other runtime must too."
+        )
+        blocks.append("\n  ".join([heading, *map(printable, export.left_to_spec)]))
+    blocks.append(f"Wrote {out}." if export.written else f"{out} was not written.")
+    return "\n\n".join(blocks)
 
 
 def describe_parity(parity: Parity) -> str:
@@ -21,12 +35,30 @@ def describe_parity(parity: Parity) -> str:
         blocks.append(_open_loop(parity.open_loop))
     if parity.closed_loop:
         blocks.append(f"{_scores(parity.closed_loop)}\n{_partings(parity.closed_loop)}")
+        if parity.margin is not None or not parity.scores_agree:
+            verdict = verdicts(parity.closed_loop.comparison)[0]
+            blocks.append(f"{verdict.headline}: {verdict.details[0]}")
     endings = [
         *(f"note: {note}" for note in parity.notes),
         *(f"FAILED: {failure}" for failure in parity.failures),
-        "Parity passed." if parity.passed else "Parity failed.",
+        _conclusion(parity),
     ]
     return "\n\n".join([*blocks, "\n".join(map(printable, endings))])
+
+
+def _conclusion(parity: Parity) -> str:
+    if not parity.passed:
+        return "Parity failed."
+    if parity.within_margin:
+        return f"Parity passed within the margin of {parity.margin:g}."
+    if parity.scores_agree is None:
+        return "Parity passed in the open loop. No scores were compared."
+    if not parity.scores_agree:
+        return (
+            "No check failed, but the scores aren't shown to be the same. "
+            "--margin POINTS tests whether the second model is close enough."
+        )
+    return "Parity passed."
 
 
 def _side(side: Side) -> str:
@@ -70,9 +102,7 @@ def _partings(closed_loop: ClosedLoop) -> str:
     episodes = len(closed_loop.first_parting_step)
     steps = [step for step in closed_loop.first_parting_step.values() if step is not None]
     if not steps:
-        return f"The actions agree at every step of all {episodes} episodes."
-    verdict = verdicts(closed_loop.comparison)[0]
+        return f"The actions agree at every step of all {episodes} episodes, within the tolerance."
     return (
-        f"The actions part in {len(steps)} of {episodes} episodes, first at step {min(steps)}.\n"
-        f"{verdict.headline}: {verdict.details[0]}"
+        f"The actions diverge in {len(steps)} of {episodes} episodes, first at step {min(steps)}."
     )

@@ -34,10 +34,18 @@ class ClosedLoop(Record):
     comparison: Comparison
     first_parting_step: dict[int, int | None]
     """By seed: the first step whose actions differ by more than the tolerance."""
+    differing_seeds: list[int]
+    """Those whose episodes differ in success, in status, or in reward by over 0.1%."""
 
 
 class Parity(Record):
     passed: bool
+    """Whether no check failed."""
+    scores_agree: bool | None
+    """Whether every seed had the same outcome, with no verdict withheld. None without episodes."""
+    margin: float | None
+    within_margin: bool | None
+    """Whether b is at most `margin` points worse than a. None if inconclusive, or not asked."""
     a: Side
     b: Side
     inputs: dict[str, str]
@@ -48,3 +56,13 @@ class Parity(Record):
     closed_loop: ClosedLoop | None
     failures: list[str]
     notes: list[str]
+
+
+class Export(Record):
+    """The result of an export. `export --json` prints exactly this."""
+
+    path: str
+    written: bool
+    left_to_spec: list[str]
+    """What the graph doesn't do to each input and to the actions, and a runtime therefore must."""
+    parity: Parity | None

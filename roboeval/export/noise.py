@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from roboeval.export.subject import NOISE_PREFIX
+from roboeval.export.subject import NOISE_PREFIX, with_noise_inputs
+from roboeval.policy.protocol import Arrays, Backend, Port
 from roboeval.policy.torch_backend import TorchBackend
 
 Draw = Callable[[Sequence[Any], torch.Tensor | None], torch.Tensor]
@@ -83,9 +86,52 @@ def noise_shapes(
 def forward_with_noise(
     policy: TorchBackend, inputs: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
+    """The model's outputs, with its draws taken from the noise among `inputs`."""
+    with _drawing_from(inputs):
+        return policy.forward(_own_inputs(inputs))
+
+
+class NoiseFedModel(Backend):
+    """A torch model that takes its random draws as inputs, as its export does.
+
+    Args:
+        shapes: Each noise input's shape without the batch axis, in the order of the draws.
+    """
+
+    def __init__(self, policy: TorchBackend, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._policy = policy
+        self.spec, self.info = with_noise_inputs(policy.spec, shapes), policy.info
+        if policy.info.inputs is not None:
+            ports = {name: Port((None, *shape), "float32") for name, shape in shapes.items()}
+            self.info = replace(policy.info, inputs={**policy.info.inputs, **ports})
+
+    def to_device(self, inputs: Arrays) -> dict[str, torch.Tensor]:
+        return self._policy.to_device(inputs)
+
+    def predict(self, inputs: Mapping[str, torch.Tensor]) -> Arrays:
+        self._policy.wanted = self.wanted
+        with _drawing_from(inputs):
+            return self._policy.predict(_own_inputs(inputs))
+
+    def reset(self, seed: int) -> None:
+        self._policy.reset(seed)
+
+    def holds_state(self) -> bool:
+        return self._policy.holds_state()
+
+
+def _own_inputs(inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in inputs.items() if not name.startswith(NOISE_PREFIX)}
+
+
+def _drawing_from(inputs: Mapping[str, torch.Tensor]) -> AbstractContextManager[object]:
     noise = [value for name, value in inputs.items() if name.startswith(NOISE_PREFIX)]
-    own = {name: value for name, value in inputs.items() if not name.startswith(NOISE_PREFIX)}
-    if not noise:
-        return policy.forward(own)
-    with _Drawing(lambda _, like: noise.pop(0) if like is None else noise.pop(0).to(like.dtype)):
-        return policy.forward(own)
+
+    def draw(shape: Sequence[int], like: torch.Tensor | None) -> torch.Tensor:
+        if noise:
+            values = noise.pop(0)
+        else:  # This call draws more often than the one that the inputs were counted from.
+            values = torch.randn(tuple(shape), device=next(iter(inputs.values())).device)
+        return values if like is None else values.to(like.dtype)
+
+    return _Drawing(draw) if noise else nullcontext()

@@ -18,9 +18,10 @@ import torch
 from roboeval.config.policy_spec import SPEC_KEY
 from roboeval.errors import CheckpointError, ExportError
 from roboeval.export.noise import forward_with_noise, noise_shapes
-from roboeval.export.portable_spec import output_names, portable_spec
-from roboeval.export.subject import Subject
-from roboeval.messages import first_line
+from roboeval.export.portable_spec import left_to_spec, output_names, portable_spec
+from roboeval.export.subject import Subject, model_errors
+from roboeval.messages import first_line, suggest
+from roboeval.policy.actions import is_scores
 from roboeval.policy.onnx_backend import RECIPE_KEY, SOURCE_HASH_KEY, recipe
 from roboeval.policy.torch_backend import TorchBackend
 
@@ -45,34 +46,63 @@ class _Flat(torch.nn.Module):
         return tuple(forward_with_noise(self._policy, named).values())
 
 
-def write_onnx(subject: Subject, rows: Mapping[str, np.ndarray], out: Path, optimize: bool) -> None:
+def write_onnx(
+    subject: Subject, rows: Mapping[str, np.ndarray], out: Path, optimize: bool
+) -> list[str]:
+    """Write the model and its spec to `out`, and return what the graph leaves to the spec."""
     policy = subject.policy
     if not isinstance(policy, TorchBackend):
         raise CheckpointError(f"{subject.checkpoint.reference} isn't a torch model to export.")
     if sum(each.nbytes for each in policy.module.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
-    noise = noise_shapes(policy, rows)
+    with model_errors("The model fails on a batch of 1"):
+        noise = noise_shapes(policy, rows)
+        keeps_state = _keeps_state(policy, rows)
+    if keeps_state:
+        raise CheckpointError(
+            "This model keeps state in its buffers or attributes, or draws random numbers outside "
+            "torch, which an ONNX file can't. Make the state an input and an output, joined by "
+            "`previous_output` in the spec."
+        )
     # Two rows, since an axis of one would be frozen at that length.
     example = {name: value[[0, -1]] for name, value in rows.items()}
     example |= {name: np.zeros((2, *shape), np.float32) for name, shape in noise.items()}
     tensors = policy.to_device(example)
-    policy.reset(0)
-    with torch.no_grad(), _tracing():
-        names = output_names(list(forward_with_noise(policy, tensors)), policy.spec, example)
-    if policy.buffers_changed():
+    with model_errors("An export takes any batch, but the model fails on a batch of 2"):
+        policy.reset(0)
+        with torch.no_grad(), _tracing():
+            outputs = forward_with_noise(policy, tensors)
+        policy.reset(0)
+    if unknown := [name for name in policy.spec.outputs if name not in outputs]:
         raise CheckpointError(
-            "This model keeps state in its buffers, which an ONNX file can't. Make the state an "
-            "input and an output, joined by `previous_output` in the spec."
+            f"The model has no output '{unknown[0]}'. {suggest(unknown[0], outputs)}"
         )
-    policy.reset(0)
+    names = output_names(list(outputs), policy.spec, example)
     model = _convert(policy, tensors, list(names.values()), optimize)
-    spec = portable_spec(subject, names, noise).model_dump_json(exclude_defaults=True)
+    spec = portable_spec(subject, names, noise)
     origin = {
         SOURCE_HASH_KEY: subject.checkpoint.sha256(),
         RECIPE_KEY: " ".join(sorted(recipe(policy.spec))),
     }
-    onnx.helper.set_model_props(model, {SPEC_KEY: spec} | origin)
+    onnx.helper.set_model_props(
+        model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
+    )
     _save(model, out)
+    width = sum(torch.atleast_1d(outputs[name][0]).shape[-1] for name in policy.spec.action.chosen)
+    return left_to_spec(spec, subject.rig is not None and is_scores(width, subject.rig.env.spec))
+
+
+def _keeps_state(policy: TorchBackend, rows: Mapping[str, np.ndarray]) -> bool:
+    """Whether a call changes the model's buffers, or its answer to the same input and noise."""
+    policy.reset(0)
+    answers = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        last_row = {name: value[-1:].copy() for name, value in rows.items()}
+        outputs = policy.predict(policy.to_device(last_row))
+        answers.append([np.array(value) for value in outputs.values()])
+    same = all(np.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
+    return policy.buffers_changed() or not same
 
 
 def _save(model: onnx.ModelProto, out: Path) -> None:
@@ -99,7 +129,7 @@ def _convert(
             return _by_torch_export(flat, example, options, optimize)
     except ImportError as error:
         raise CheckpointError(f'Exporting needs roboeval\'s "export" extra ({error}).') from None
-    except Exception as error:  # The exporter wraps whatever the model's code raised.
+    except (Exception, SystemExit) as error:  # The exporter wraps whatever the model's code raised.
         raise ExportError(
             f"torch can't export this model: {first_line(error.__cause__ or error)}"
         ) from None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from roboeval.errors import ExportError
 from roboeval.export.probed_model import ProbedModel
-from roboeval.export.subject import NOISE_PREFIX, Subject, is_mask
+from roboeval.export.subject import NOISE_PREFIX, Subject, is_mask, model_errors
 from roboeval.export.verdict import (
     BATCH_SIZES,
     SIDES,
@@ -15,18 +16,17 @@ from roboeval.export.verdict import (
     non_finite,
     without_padding,
 )
-from roboeval.messages import first_line
 from roboeval.policy.protocol import Arrays, Backend, Port
 
 
 def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
     """The second model's name for each input of the first, or None if they can't be matched."""
+    own = [name for name in a if not name.startswith(NOISE_PREFIX)]
     if b.info.inputs is None:
-        return {name: name for name in a}
+        return {name: name for name in own}
     needed = [
         n for n, port in b.info.inputs.items() if port.required and not n.startswith(NOISE_PREFIX)
     ]
-    own = [name for name in a if not name.startswith(NOISE_PREFIX)]
     if set(needed) <= set(own) <= b.info.inputs.keys():
         return {name: name for name in own}
     return {own[0]: needed[0]} if len(own) == len(needed) == 1 else None
@@ -37,22 +37,35 @@ def compare_outputs(a: Subject, b: Backend, rows: Arrays, tolerance: Tolerance) 
     names = _check_inputs(rows, b, verdict)
     if names is None:
         return verdict
-    models: list[ProbedModel] = []
     try:
-        for policy, mapping in ((a.policy, {name: name for name in names}), (b, names)):
-            models.append(ProbedModel(policy, mapping, rows))
-    except Exception as error:  # A model that can't run is a finding.
-        verdict.failures.append(f"The {SIDES[len(models)]} model fails: {first_line(error)}")
-        return verdict
-    if models[0].noise != models[1].noise:
+        _compare(a.policy, b, names, rows, tolerance, verdict)
+    except ExportError as error:  # A model that can't run is a finding.
+        verdict.failures.append(str(error))
+    return verdict
+
+
+def _compare(
+    a: Backend,
+    b: Backend,
+    names: dict[str, str],
+    rows: Arrays,
+    tolerance: Tolerance,
+    verdict: Verdict,
+) -> None:
+    models = []
+    for side, policy, own in zip(SIDES, (a, b), ({n: n for n in names}, names), strict=True):
+        with model_errors(f"The {side} model fails"):
+            models.append(ProbedModel(policy, own, rows))
+    if models[0].noise == models[1].noise:
+        verdict.shared_noise = models[0].noise
+    else:
         for model in models:
             model.use_own_noise()
     if results := _run_all(models, rows, verdict):
         pairs = _comparable_outputs(models, results, rows, verdict)
-        results = without_padding(results, a.policy.spec, rows, verdict)
+        results = without_padding(results, a.spec, rows, verdict)
         for pair in pairs:
             judge(pair, results, tolerance, verdict)
-    return verdict
 
 
 def _check_inputs(rows: Arrays, b: Backend, verdict: Verdict) -> dict[str, str] | None:
@@ -81,12 +94,12 @@ def _run_all(models: list[ProbedModel], rows: Arrays, verdict: Verdict) -> Resul
     for size in sizes:
         outputs = []
         try:
-            for model in models:
-                outputs.append(model.run(rows, size))
-        except Exception as error:  # A model that can't run is a finding.
-            side, expected = SIDES[len(outputs)], runs_alone and size > 1
-            findings = verdict.notes if expected else verdict.failures
-            findings.append(f"The {side} model fails on a batch of {size}: {first_line(error)}")
+            for side, model in zip(SIDES, models, strict=True):
+                with model_errors(f"The {side} model fails on a batch of {size}"):
+                    outputs.append(model.run(rows, size))
+        except ExportError as error:
+            expected = runs_alone and size > 1 and not fixed
+            (verdict.notes if expected else verdict.failures).append(str(error))
         else:
             results[size] = outputs
     return results
@@ -98,9 +111,12 @@ def _comparable_outputs(
     """Those that chance plays no part in. All of them must be finite."""
     (first, second), outputs = models, results[min(results)]
     spec, unshared_noise = first.policy.spec, first.noise != second.noise
-    if first.noise and not unshared_noise:
+    if verdict.shared_noise:
         verdict.notes.append("Both models were given the same sampling noise.")
-    random_a, random_b = first.random_outputs(rows), second.random_outputs(rows)
+    with model_errors("The first model fails"):
+        random_a = first.random_outputs(rows)
+    with model_errors("The second model fails"):
+        random_b = second.random_outputs(rows)
     masks = {name: value for name, value in rows.items() if is_mask(name, spec.inputs.get(name))}
     comparable, covers_actions = [], False
     for pair in _pair_outputs(outputs[0], outputs[1], [first.policy, second.policy], verdict):

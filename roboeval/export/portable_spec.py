@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from roboeval.config.policy_spec import InputSpec, PolicySpec
-from roboeval.export.subject import Subject
+from roboeval.config.policy_spec import ActionSpec, InputSpec, PolicySpec
+from roboeval.export.subject import Subject, with_noise_inputs
 from roboeval.policy.protocol import ONLY_OUTPUT
 
 
@@ -29,14 +29,13 @@ def portable_spec(
         name: each.model_copy(update={"previous_output": outputs.get(each.previous_output or "")})
         for name, each in spec.inputs.items()
     }
-    inputs |= {name: InputSpec(noise=shape) for name, shape in noise.items()}
     renamed = {
         key: tuple(outputs[name] for name in getattr(spec.action, key))
         for key in ("output", "deterministic_output")
     }
     samples = spec.action.deterministic is False
     env = config.env or spec.env or ""
-    return PolicySpec(
+    portable = PolicySpec(
         env=env if env and ":" not in env else None,
         control_hz=spec.control_hz,
         horizon=spec.horizon,
@@ -47,3 +46,46 @@ def portable_spec(
             update={**renamed, "deterministic": False if samples else None}
         ),
     )
+    return with_noise_inputs(portable, noise)
+
+
+def left_to_spec(spec: PolicySpec, gives_scores: bool) -> list[str]:
+    """What a spec does around its graph: a line for each input, and one for the actions.
+
+    Args:
+        gives_scores: Whether the graph scores discrete options, rather than choosing one.
+    """
+    lines = [f"{name}: {_input_steps(each)}" for name, each in spec.inputs.items()]
+    action = spec.action
+    steps = _settings(action, exclude={"output", "deterministic_output", "deterministic"})
+    if gives_scores:
+        steps.append("sample an option" if action.deterministic is False else "take the argmax")
+    if spec.action_steps and (spec.horizon or 1) > 1:
+        steps.append(f"run {spec.action_steps} of the {spec.horizon} rows before the next call")
+    if spec.ensemble_decay is not None:
+        steps.append(f"ensemble_decay {spec.ensemble_decay:g}")
+    chosen = action.output if action.deterministic is False else action.deterministic_output
+    if steps or action.deterministic_output:
+        names = ", ".join(chosen or action.output) or "actions"
+        lines.append(f"{names}: {', '.join(steps) or 'the output to act on'}")
+    return lines
+
+
+def _input_steps(spec: InputSpec) -> str:
+    steps = _settings(spec, exclude={"join", "shape", "dtype", "layout", "pixel_max"})
+    if spec.join:
+        steps.insert(0, f"join ({'; '.join(map(_input_steps, spec.join))})")
+    if spec.cameras:
+        as_bytes = spec.dtype == "uint8"
+        steps.append(f"{spec.layout} pixels from 0 to {255 if as_bytes else spec.pixel_max:g}")
+    return ", ".join(steps) or "as it is"
+
+
+def _settings(part: InputSpec | ActionSpec, exclude: set[str]) -> list[str]:
+    """Each key that isn't at its default, in the order of use, with its value if that is short."""
+    settings = []
+    for key, value in part.model_dump(mode="json", exclude_defaults=True, exclude=exclude).items():
+        shown = str(value).replace("'", "")
+        named_only = value is True or isinstance(value, dict) or len(shown) > 60
+        settings.append(key if named_only else f"{key} {shown}")
+    return settings

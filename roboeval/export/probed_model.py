@@ -35,11 +35,12 @@ class ProbedModel:
         for position, (name, shape) in enumerate(self.noise.items()):
             rng = np.random.default_rng(position)
             feed[name] = rng.standard_normal((count, *shape), np.float32)
-        parts = []
+        parts, policy = [], with_fed_noise(self.policy, self.noise)
         for start in range(0, count, batch_size):
-            self.policy.reset(seed + start)
+            policy.reset(seed + start)
             batch = {name: value[start : start + batch_size].copy() for name, value in feed.items()}
-            parts.append(self._predict(batch))
+            outputs = policy.predict(policy.to_device(batch))
+            parts.append({name: np.array(value) for name, value in outputs.items()})
         return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
 
     def random_outputs(self, rows: Arrays) -> set[str]:
@@ -65,11 +66,11 @@ class ProbedModel:
             if name.startswith(NOISE_PREFIX)
         }
 
-    def _predict(self, inputs: Arrays) -> Arrays:
-        on_device = self.policy.to_device(inputs)
-        if self._torch and self.noise:
-            from roboeval.export.noise import forward_with_noise
 
-            outputs = forward_with_noise(self._torch, on_device)
-            return {name: value.numpy(force=True) for name, value in outputs.items()}
-        return {name: np.array(value) for name, value in self.policy.predict(on_device).items()}
+def with_fed_noise(policy: Backend, shapes: Mapping[str, tuple[int, ...]]) -> Backend:
+    """The model, taking its random draws as inputs of these shapes. A graph already does."""
+    if not shapes or policy.info.backend != "torch":
+        return policy
+    from roboeval.export.noise import NoiseFedModel
+
+    return NoiseFedModel(cast("TorchBackend", policy), shapes)

@@ -10,7 +10,9 @@ import numpy as np
 
 from roboeval.engine.driver import drive
 from roboeval.engine.rig import Rig
+from roboeval.errors import ExportError
 from roboeval.policy.protocol import Arrays, Backend
+from roboeval.store.episode import Episode
 
 _EPISODES = 2
 _FIRST_CALLS = 3
@@ -20,11 +22,14 @@ _FIRST_CALLS = 3
 def recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
     """The first calls of each episode, and a random sample of the rest."""
     recorder = _Recorder(rig.policy, count - _EPISODES * _FIRST_CALLS)
+    episodes: list[Episode] = []
     with tempfile.TemporaryDirectory() as folder:
         for index in range(_EPISODES):
             recorder.calls = 0
-            drive(recorder, [rig.episode(Path(folder), index, lambda _: None)], batch_size=1)
+            drive(recorder, [rig.episode(Path(folder), index, episodes.append)], batch_size=1)
     rows = [*recorder.firsts, *(inputs for _, inputs in recorder.sample)]
+    if not rows:
+        raise ExportError(f"No inputs could be recorded from an episode: {episodes[0].error}")
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 

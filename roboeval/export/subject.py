@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from roboeval.config.policy_spec import InputSpec
+from roboeval.config.policy_spec import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request
 from roboeval.engine.rig import Rig
-from roboeval.errors import ConfigError
+from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError
 from roboeval.export.recording import recorded_rows
+from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Arrays, Backend, Port
@@ -53,12 +54,41 @@ def open_subject(request: Request) -> Iterator[Subject]:
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be exported or checked for parity.")
     config = request.config.model_copy(update={"no_video": True, "batch_size": 1})
-    with closing(open_policy(checkpoint, config)) as policy:
+    with _without_traceback(), closing(open_policy(checkpoint, config)) as policy:
         if not (config.env or policy.spec.env):
             yield Subject(checkpoint, policy, config, None)
             return
         with closing(Rig(policy, config)) as rig:
             yield Subject(checkpoint, policy, rig.config, rig)
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except UserCodeError as error:
+        raise UserCodeError(f"{error}\n`roboeval rollout` shows the traceback.") from None
+
+
+@contextmanager
+def model_errors(context: str) -> Iterator[None]:
+    """Turn whatever a model raises into an `ExportError` of one sentence, led by `context`."""
+    try:
+        yield
+    except RoboevalError as error:
+        raise ExportError(f"{context}: {error}") from None
+    except (Exception, SystemExit) as error:
+        cause = first_line(error)
+        if "TorchScript" in cause:  # A traceback of its own comes before the cause.
+            cause = str(error).strip().splitlines()[-1]
+        name = type(error).__name__
+        raise ExportError(f"{context}: {name}: {cause.removeprefix(f'{name}: ')}") from None
+
+
+def with_noise_inputs(spec: PolicySpec, shapes: Mapping[str, tuple[int, ...]]) -> PolicySpec:
+    """The spec with an input for each of a model's draws, which the episode's seed fills."""
+    noise = {name: InputSpec(noise=shape) for name, shape in shapes.items()}
+    return spec.model_copy(update={"inputs": spec.inputs | noise})
 
 
 def row_count(rows: Arrays) -> int:

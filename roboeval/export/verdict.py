@@ -48,11 +48,14 @@ class Verdict:
     errors: list[OutputError] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    shared_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of each noise input that both models can be given."""
 
     @property
     def all_measured(self) -> bool:
         """Whether both models gave finite outputs of the same shapes."""
-        return bool(self.errors) and all(each.max_abs_error is not None for each in self.errors)
+        measured = (each.passed or each.max_abs_error is not None for each in self.errors)
+        return bool(self.errors) and all(measured)
 
 
 def without_padding(results: Results, spec: PolicySpec, rows: Arrays, verdict: Verdict) -> Results:

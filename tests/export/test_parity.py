@@ -1,0 +1,182 @@
+"""The closed loop runs one evaluation on both sides, and its verdict claims no more than it saw."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from roboeval import rollout
+from roboeval.engine.seeds import Stream, derived_seed
+from tests.assets import parity_models
+from tests.support import ASSETS, actions, write_onnx, write_yaml
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
+
+MODELS = f"{ASSETS}/parity_models.py"
+TASK = f"{MODELS}:Threshold"
+EXPORT = ("export", "--ckpt=p.safetensors", "-o", "p.onnx", "--config=c.yaml", "--episodes=2")
+
+
+def succeeding(path, first_seed, gain=1):
+    """A graph whose first action is `gain * (seed - first_seed + 0.5)`."""
+    graph = f"""(float[N, 2] obs) => (float[N, 2] actions)
+        <float[2, 2] w = {{0, 0, {gain}, 1}}, float[2] b = {{{gain * (0.5 - first_seed)}, 0}}> {{
+        actions = Gemm(obs, w, b) }}"""
+    return write_onnx(path, graph, {"inputs": {"obs": {"state": "count"}}})
+
+
+def parity(cli, a, b, *flags, **config):
+    """The result in text and in JSON, at a tolerance that no action exceeds."""
+    write_yaml("c.yaml", env=TASK, **config)
+    command = ("parity", a, b, "--config=c.yaml", "--atol=1e6", *flags)
+    text, found = cli(*command), json.loads(cli(*command, "--json").out)
+    assert text.code == (not found["passed"])
+    return text.out, found
+
+
+def save(name, config=None, **policy):
+    save_file({}, "p.safetensors")
+    write_yaml("c.yaml", env=TASK, policy={"factory": f"{MODELS}:{name}", **policy}, **config or {})
+
+
+def test_a_loose_tolerance_does_not_excuse_a_lost_score(cli):
+    text, found = parity(cli, succeeding("a.onnx", 0), succeeding("b.onnx", 10))
+    assert set(found["closed_loop"]["first_parting_step"].values()) == {None}
+    assert found["failures"] == ["Their episodes differ significantly in success (p = 0.002)."]
+    assert text.endswith("Parity failed.\n")
+
+
+def test_a_difference_too_small_to_be_significant_is_said_and_is_no_plain_pass(cli):
+    text, found = parity(cli, succeeding("a.onnx", 0), succeeding("b.onnx", 2))
+    assert (found["passed"], found["scores_agree"]) == (True, False)
+    assert "differ in success on 2 seeds of 10: 0, 1." in text
+    assert "passed" not in text
+
+
+def test_other_rewards_with_the_same_successes_are_no_plain_pass(cli):
+    text, found = parity(cli, succeeding("a.onnx", 0), succeeding("b.onnx", 0, gain=0.5))
+    assert found["closed_loop"]["differing_seeds"] == list(range(10))
+    assert "differ in reward" in text
+    assert "passed" not in text
+
+
+def test_only_equal_scores_are_a_plain_pass(cli):
+    file = succeeding("a.onnx", 3)
+    text, found = parity(cli, file, file)
+    assert (text.endswith("Parity passed.\n"), found["scores_agree"]) == (True, True)
+    text, found = parity(cli, file, file, "--episodes=0")
+    assert (text.endswith("No scores were compared.\n"), found["scores_agree"]) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("first_seed", "episodes", "answer", "said"),
+    [
+        (1, 40, True, "passed within the margin of 20"),
+        (30, 40, False, "FAILED: Within the margin of 20 points: no"),
+        (0, 4, None, "episodes each would settle it"),
+    ],
+)
+def test_only_a_margin_that_is_shown_passes(cli, first_seed, episodes, answer, said):
+    files = succeeding("a.onnx", 0), succeeding("b.onnx", first_seed)
+    text, found = parity(cli, *files, "--margin=20", f"--episodes={episodes}")
+    assert (found["margin"], found["within_margin"], found["passed"]) == (20, answer, bool(answer))
+    assert said in text
+
+
+def test_a_significant_loss_inside_the_margin_passes(cli):
+    files = succeeding("a.onnx", 0), succeeding("b.onnx", 7)
+    _, found = parity(cli, *files, "--margin=50", "--episodes=30")
+    assert found["closed_loop"]["comparison"]["pairs"][0]["verdict"] == "a_better"
+    assert found["passed"]
+
+
+def test_a_margin_is_refused_where_no_episodes_can_run(refused):
+    file = succeeding("a.onnx", 0)
+    assert "Give --env" in refused("parity", file, file, "--margin=5")
+    assert "--episodes" in refused(
+        "parity", file, file, "--margin=5", "--env", TASK, "--episodes=0"
+    )
+    assert "below 100" in refused("parity", file, file, "--margin=nan", "--env", TASK)
+    save("Flow")
+    assert "--no-parity" in refused(*EXPORT, "--margin=5", "--no-parity")
+
+
+def test_an_export_whose_margin_is_inconclusive_is_not_written(cli, tmp_path):
+    save("Flow")
+    result = cli(*EXPORT, "--margin=5", "--json")
+    found = json.loads(result.out)
+    assert (result.code, found["written"], found["parity"]["within_margin"]) == (1, False, None)
+    assert not list(tmp_path.rglob("*.onnx"))
+
+
+def test_both_models_run_the_first_ones_evaluation(cli):
+    a, b = succeeding("runs/a/a.onnx", 0), succeeding("runs/b/b.onnx", 0)
+    slow = {"latency_ms": 100, "latency_mode": "blocking", "hold": "zero"}
+    write_yaml("runs/a/roboeval.yaml", env=TASK, seed=3, **slow)
+    other = {"hold": "repeat", "perturb": {"action_noise": 1}, "batch_size": 2}
+    write_yaml("runs/b/roboeval.yaml", env=TASK, env_kwargs={"control_hz": 50}, **other)
+    found = json.loads(cli("parity", a, b, "--episodes=2", "--json").out)["closed_loop"]
+    expected = rollout(a, episodes=2, no_video=True).avg_reward
+    assert 0 < expected < 12  # Without latency, three steps of 3.5 and of 4.5 average 12.
+    assert [run["avg_reward"] for run in found["comparison"]["runs"]] == [expected, expected]
+    assert found["first_parting_step"] == {"3": None, "4": None}
+
+
+def test_a_sampling_model_and_its_export_act_alike_in_episodes(cli):
+    save("Flow", config={"max_steps": 7})
+    result = cli(*EXPORT)
+    assert "agree at every step" in result.out
+    assert "Parity passed.\n" in result.out
+    reverse = cli("parity", "p.onnx", "p.safetensors", "--config=c.yaml", "--episodes=2")
+    assert "agree at every step" in reverse.out
+
+
+def test_a_rollout_still_draws_from_torchs_own_generator():
+    save("Flow")
+    run = rollout("p.safetensors", config="c.yaml", episodes=1, no_video=True)
+    torch.manual_seed(derived_seed(0, Stream.POLICY))
+    np.testing.assert_array_equal(actions(run), parity_models.Flow()(torch.zeros(1, 2))[0])
+
+
+def test_export_says_what_the_graph_leaves_to_the_spec(cli):
+    state = {"state": "count", "normalize": {"mean": 1, "std": 2}, "history": 1, "flatten": True}
+    save("Flow", inputs={"state": state}, action={"clip": [-1, 1]}, action_steps=2)
+    text = cli(*EXPORT, "--no-parity").out
+    assert "state: state [count], normalize, history 1, flatten\n" in text
+    assert "sampling_noise_1: noise [3, 2]\n" in text
+    assert "actions: clip [-1.0, 1.0], run 2 of the 3 rows before the next call\n" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "said"),
+    [
+        ("Smoothing", {}, "keeps state"),
+        ("OneRow", {}, "fails on a batch of 2: RuntimeError: shape"),
+        ("Raising", {"when": "always"}, "KeyError: 'gripper'"),
+        ("Raising", {"when": "later"}, "KeyError: 'gripper'"),
+        ("Raising", {"when": "exit"}, "SystemExit: one at a time"),
+    ],
+)
+def test_what_a_model_raises_is_a_sentence(cli, name, kwargs, said):
+    save(name, factory_kwargs=kwargs)
+    results = [cli(*EXPORT)]
+    if name == "Raising":
+        results.append(cli("parity", "p.safetensors", "p.safetensors", "--config=c.yaml"))
+    for result in results:
+        assert result.code in (1, 2)
+        assert said in result.out + result.err
+        assert "Traceback" not in result.out + result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("BufferedLstm", "keeps state"), ("OneRow", "is invalid for input of size")]
+)
+def test_torchscript_for_one_row_is_refused_with_the_cause(cli, name, said):
+    torch.jit.script(getattr(parity_models, name)()).save("p.pt")
+    result = cli("export", "--ckpt=p.pt", "-o", "p.onnx", "--env", TASK, "--trust-checkpoint")
+    assert said in result.err
+    assert "Traceback" not in result.err
