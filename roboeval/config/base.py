@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +16,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from roboeval.errors import ConfigError
 from roboeval.messages import suggest
@@ -22,6 +24,8 @@ from roboeval.messages import suggest
 MAX_EPISODES = 100_000
 MAX_STEPS = 1_000_000
 MAX_IMAGE_SIDE = 4096
+_UNION_BRANCH = re.compile(r"str|int|float|bool|constrained-\w+|[a-z-]+\[.*\]")
+"""What pydantic adds to a key's name for each type that it tried."""
 
 
 class Frozen(BaseModel):
@@ -56,12 +60,19 @@ def validated(model: type[Model], data: Any, origin: str) -> Model:
 
 
 def describe_faults(error: ValidationError, most: int = 6) -> str:
+    """A line for each key that is wrong. A key that may be of several types still gets one."""
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for fault in error.errors():
+        parts = (str(part) for part in fault["loc"])
+        key = ".".join(part for part in parts if not _UNION_BRANCH.fullmatch(part))
+        by_key.setdefault(key, []).append(fault)
     lines = []
-    for fault in error.errors()[:most]:
-        key = ".".join(str(part) for part in fault["loc"])
-        message = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] != "value_error" and isinstance(fault["input"], str | int | float):
-            message += f", not {fault['input']!r:.60}"
+    for key, faults in list(by_key.items())[:most]:
+        first, *others = dict.fromkeys(f["msg"].removeprefix("Value error, ") for f in faults)
+        message = ", or ".join([first, *(each.removeprefix("Input should be ") for each in others)])
+        given = faults[0]["input"]
+        if faults[0]["type"] != "value_error" and isinstance(given, str | int | float):
+            message += f", not {given!r:.60}"
         lines.append(f"{key}: {message}" if key else message)
     return "\n  ".join(lines)
 

@@ -14,11 +14,15 @@ from types import ModuleType
 from typing import Any
 
 from roboeval.config.reloading import file_modules, up_to_date
-from roboeval.config.sources import digest, hash_of, imported_files
+from roboeval.config.sources import digest, hash_of, imported_files, is_installed
 from roboeval.errors import ConfigError, RoboevalError, UserCodeError
 from roboeval.messages import first_line, suggest
 
 _code_folders: set[Path] = set()
+_added_paths: dict[str, list[str]] = {}
+"""What importing each reference added to `sys.path`."""
+_entered_folders: dict[ModuleType, str] = {}
+"""The working folder that each module changed to as it was imported."""
 
 
 def names_a_file(reference: str) -> bool:
@@ -76,8 +80,33 @@ def load_object(reference: str) -> Any:
 
 def import_code(where: str) -> ModuleType:
     """Import a module or a file. The working folder is searched, as `python -m` would."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    # A module runs once, but a run undoes its changes to the process, so they are made again.
+    sys.path[:0] = [entry for entry in _added_paths.get(where, ()) if entry not in sys.path]
+    folder = os.getcwd()
+    if folder not in sys.path:
+        sys.path.append(folder)
+    before = list(sys.path)
+    module = _import(where)
+    _added_paths.setdefault(where, []).extend(entry for entry in sys.path if entry not in before)
+    if os.getcwd() != folder:
+        _entered_folders[module] = os.getcwd()
+    elif module in _entered_folders:
+        os.chdir(_entered_folders[module])
+    return module
+
+
+@contextmanager
+def keeping_search_path() -> Iterator[None]:
+    """Put `sys.path` back, but for what installed packages added of their own folders."""
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        vendored = [each for each in sys.path if each not in before and is_installed(Path(each))]
+        sys.path[:] = [*before, *vendored]
+
+
+def _import(where: str) -> ModuleType:
     with users_code(f"Importing {where}"):
         if where.endswith(".py"):
             return _import_file(Path(where).absolute())
@@ -99,6 +128,8 @@ def users_code(doing: str) -> Iterator[None]:
         yield
     except RoboevalError:
         raise
+    except SystemExit as error:
+        raise UserCodeError(f"{doing} called sys.exit({error}).") from error
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserCodeError(f"{doing} failed with {cause}") from error

@@ -41,6 +41,10 @@ def imported_files(where: str) -> set[Path]:
     return {file.resolve() for file in found - {start}}
 
 
+def is_installed(path: Path) -> bool:
+    return not _INSTALLED.isdisjoint(path.parts)
+
+
 def hash_of(file: Path) -> str | None:
     return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else None
 
@@ -72,7 +76,7 @@ def _root_of(top: str, home: Path | None) -> Path | None:
     with_code = (root for root in roots if _along(root, top))
     namespaces = (root for root in roots if (root / top).is_dir())
     root = next(with_code, None) or next(namespaces, None)
-    return None if root is None or _INSTALLED & set(root.parts) else root
+    return None if root is None or is_installed(root) else root
 
 
 def _roots_of(top: str) -> list[Path]:

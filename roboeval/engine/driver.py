@@ -23,7 +23,7 @@ def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
             while True:
                 try:
                     reply = call_model(policy, inputs)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     inputs = episode.throw(error)
                 else:
                     inputs = episode.send(reply)
@@ -41,9 +41,9 @@ def _drive_batched(policy: Backend, unstarted: Iterator[Calls], batch_size: int)
     """An episode that ends makes room for the next before the next call."""
     waiting: dict[Calls, Arrays] = {}
 
-    def advance(episode: Calls, reply: Reply | Exception | None) -> None:
+    def advance(episode: Calls, reply: Reply | BaseException | None) -> None:
         try:
-            if isinstance(reply, Exception):
+            if isinstance(reply, BaseException):
                 waiting[episode] = episode.throw(reply)
             else:
                 waiting[episode] = next(episode) if reply is None else episode.send(reply)
@@ -65,14 +65,14 @@ def _drive_batched(policy: Backend, unstarted: Iterator[Calls], batch_size: int)
                 closing_all.callback(episode.close)
 
 
-def _serve_batch(policy: Backend, requests: Sequence[Arrays]) -> list[Reply | Exception]:
+def _serve_batch(policy: Backend, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
     """Each episode is charged an equal share. If the call fails, each is tried alone."""
     count, started = len(requests), time.perf_counter()
     try:
         inputs = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
         join_s = time.perf_counter() - started
         outputs, _, copy_s, model_s = call_model(policy, inputs)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if count == 1:
             return [error]
         return [_serve_batch(policy, [alone])[0] for alone in requests]

@@ -11,6 +11,7 @@ from roboeval.engine.jobs import Job, Plan
 from roboeval.engine.lanes import Lane
 from roboeval.engine.pool import Pool
 from roboeval.engine.progress import Progress
+from roboeval.engine.repeatability import check_repeatable, openings
 from roboeval.engine.rig import Rig
 from roboeval.engine.worker import Worker
 from roboeval.errors import RoboevalError
@@ -28,6 +29,8 @@ class Execution:
         self._pool = Pool(plan, lanes, self._episode_done, self._video_done)
         self._lanes = len(lanes)
         self.wall_time: dict[str, float] = {}
+        self.warnings: list[str] = []
+        self._done: list[Episode] = []
 
     @property
     def workers_provenance(self) -> Provenance | None:
@@ -40,6 +43,7 @@ class Execution:
         with closing(Progress(len(indices), videos)) as self._progress:
             with self._timing("episodes"):
                 self._run_episodes(rig, indices)
+                self._check_repeatable(rig)
             with self._timing("video"):
                 self._finish_videos(help_here=rig is not None)
         if self._pool.video_failure:
@@ -61,6 +65,16 @@ class Execution:
         while self._pool.unfinished("episodes"):
             self._pool.turn(block=True)
 
+    def _check_repeatable(self, rig: Rig | None) -> None:
+        recorded = openings(self._plan.folder, sorted(self._done, key=lambda each: each.index))
+        if recorded and rig:
+            self.warnings += check_repeatable(rig.env, recorded)
+        elif recorded:
+            self._pool.queues["check"].append(Job("check", (), openings=recorded))
+            while self._pool.unfinished("check"):
+                self._pool.turn(block=True)
+            self.warnings += self._pool.warnings
+
     def _episode_jobs(self, indices: Sequence[int]) -> list[Job]:
         batch_size, share = self._plan.config.batch_size, math.ceil(len(indices) / self._lanes)
         size = max(min(_BATCHES_IN_A_JOB * batch_size, share), 1) if batch_size > 1 else 1
@@ -73,6 +87,7 @@ class Execution:
         self._pool.turn(block=False)
 
     def _episode_done(self, episode: Episode) -> None:
+        self._done.append(episode)
         self._progress.episode_done(episode)
         if self._replayed and episode.num_steps and not self._pool.video_failure:
             self._pool.queues["video"].append(Job("video", (episode.index,)))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from roboeval.config.code import users_code
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.process import leaving_as_found, opened_env
 from roboeval.errors import RenderError, RoboevalError
 from roboeval.sim.encoder import ffmpeg_path
 from roboeval.sim.env import Env, Replayable
-from roboeval.sim.loading import make_env
 from roboeval.sim.video import Film, replay, use_quality
 from roboeval.store import layout
 from roboeval.store.episode import STEP_KEYS, read_trajectory
@@ -34,8 +35,11 @@ class Replayer:
 
     def __init__(self, config: RolloutConfig) -> None:
         self._config = config
-        self.env = make_env(config.env or "", config.env_kwargs)
-        use_quality(self.env, config.video_quality)
+        with ExitStack() as stack:
+            stack.enter_context(leaving_as_found())
+            self.env = stack.enter_context(opened_env(config.env or "", config.env_kwargs))
+            use_quality(self.env, config.video_quality)
+            self._cleanup = stack.pop_all()
 
     def film(self, folder: Path, seed: int, cameras: Sequence[str]) -> None:
         trajectory = read_trajectory(folder)
@@ -46,7 +50,7 @@ class Replayer:
                 replay(self.env, states, _files(folder, cameras), self._config)
 
     def close(self) -> None:
-        self.env.close()
+        self._cleanup.close()
 
 
 class LiveFilm:
@@ -56,7 +60,7 @@ class LiveFilm:
         wanted = config.filmed and not isinstance(env, Replayable)
         self._film = Film(env, _files(folder, config.filmed), config) if wanted else None
         self._steps = 0
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
 
     def after_step(self) -> None:
         self._steps += 1
@@ -83,5 +87,5 @@ class LiveFilm:
         if self._failure is None:
             try:
                 action()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._failure = error

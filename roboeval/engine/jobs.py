@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from roboeval.config.env_spec import EnvSpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.repeatability import Opening
 
-Kind = Literal["episodes", "video"]
+Kind = Literal["episodes", "video", "check"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Plan:
     """The hash of each of the user's Python files, when the run began."""
     config: RolloutConfig
     folder: Path
+    home: Path
+    """The working folder to start from."""
     env: EnvSpec
     gives_success: bool
     replayable: bool
@@ -34,3 +38,5 @@ class Job:
     indices: tuple[int, ...]
     """Several episodes where they share a batch, else one."""
     attempt: int = 1
+    openings: Sequence[Opening] = ()
+    """What a check steps through again."""

@@ -50,7 +50,12 @@ class Pool:
     ) -> None:
         self._plan, self._slots = plan, [_Slot(lane) for lane in lanes]
         self._on_episode, self._on_video = on_episode, on_video
-        self.queues: dict[Kind, deque[Job]] = {"episodes": deque(), "video": deque()}
+        self.queues: dict[Kind, deque[Job]] = {
+            "episodes": deque(),
+            "check": deque(),
+            "video": deque(),
+        }
+        self.warnings: list[str] = []
         self.provenance: Provenance | None = None
         """A worker's."""
         self.video_failure: RoboevalError | None = None
@@ -90,7 +95,7 @@ class Pool:
                 continue
             slot.job = self.queues[kind].popleft()
             slot.future = slot.lane.do(self._plan, slot.job)
-            if kind == "episodes" and self._plan.config.episode_timeout:
+            if kind != "video" and self._plan.config.episode_timeout:
                 slot.deadline = time.monotonic() + self._plan.config.episode_timeout
 
     def _collect(self, slot: _Slot, future: Future[Any]) -> None:
@@ -115,6 +120,8 @@ class Pool:
             slot.failed_loads, self.provenance = 0, self.provenance or result
         elif slot.kind == "video":
             self._on_video(slot.job.indices[0])
+        elif slot.kind == "check":
+            self.warnings += result
         else:
             for episode in result:
                 self._on_episode(episode)
@@ -130,6 +137,8 @@ class Pool:
         elif job.kind == "episodes":
             for index in job.indices:
                 self._salvage(index, job, failure, attempts)
+        elif job.kind == "check":
+            self.warnings.append(f"Whether episodes repeat couldn't be checked. {failure}")
         elif job.attempt < attempts:
             self.queues["video"].append(Job("video", job.indices, job.attempt + 1))
         else:

@@ -21,12 +21,13 @@ from roboeval.engine.seeds import seed_globals
 from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError
 from roboeval.messages import suggest
 from roboeval.policy.actions import ActionDecoder, is_scores
-from roboeval.policy.feeder import Feeder
+from roboeval.policy.feeder import Feeder, Frames
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.probes import check_batching, find_state, predict
 from roboeval.policy.protocol import Arrays, Backend
+from roboeval.sim.clock import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
-from roboeval.sim.simulation import start_hash
+from roboeval.sim.simulation import clear_warnings, start_hash
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class WarmUp:
     seconds: float
     """For all of it: the first frames, a few model calls and one step."""
     gives_success: bool
+    step_length: StepLength
     call_ms: float | None
     """A warm model call, if the latency is to be `measured`."""
 
@@ -58,22 +60,24 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
     for seed in first_seeds:
         with contextlib.suppress(UserCodeError):
-            inputs, gives_success = _try(policy, env, seed, config.batch_size)
+            inputs, gives_success, length = _try(policy, env, seed, config.batch_size)
             break
     else:
-        inputs, gives_success = _try(policy, env, last_seed, config.batch_size)
+        inputs, gives_success, length = _try(policy, env, last_seed, config.batch_size)
     call_ms = None
     if config.latency_ms == "measured":
         replies = (call_model(policy, inputs) for _ in range(_CALLS_TO_MEASURE))
         call_ms = 1000 * statistics.median(copy_s + model_s for _, _, copy_s, model_s in replies)
-    return WarmUp(time.perf_counter() - started, gives_success, call_ms)
+    return WarmUp(time.perf_counter() - started, gives_success, length, call_ms)
 
 
-def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool]:
+def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool, StepLength]:
     with users_code("Resetting the environment"):
         at_reset = _check_reset(env, seed)
         feeder = Feeder(policy.spec, env.spec, seed=0)
-        feeder.push(0, *observe(env, feeder.needs(0)))
+        state, frames = observe(env, feeder.needs(0))
+        _warn_of_blank_frames(state, frames)
+        feeder.push(0, state, frames)
         inputs = feeder.inputs()
     shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
     given = f"a dict of {shapes}" if policy.info.backend == "python" else shapes
@@ -85,16 +89,34 @@ def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays,
         policy.wanted = policy.spec.outputs
         find_state(policy, inputs)
     if batch_size > 1:
-        check_batching(policy, inputs, batch_size)
+        with users_code("Calling the model with a batch"):
+            check_batching(policy, inputs, batch_size)
     mask = env.read([key for key in [policy.spec.action.mask] if key])
     action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
     _check_can_sample(policy.spec, outputs, env.spec)
     # A policy that is merely bad is a result, so its faults are left for the episodes.
     with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
-        result = env.step(np.where(np.isfinite(action), action, 0))
+        result, length = timed_step(env, np.where(np.isfinite(action), action, 0))
         _check_result(result)
-        return inputs, result.success is not None or at_reset is not None
-    return inputs, at_reset is not None
+        return inputs, result.success is not None or at_reset is not None, length
+    return inputs, at_reset is not None, StepLength()
+
+
+def _warn_of_blank_frames(state: Arrays, frames: Frames) -> None:
+    pictures = {camera: frame for (camera, _), frame in frames.items()}
+    for key, value in state.items():  # A stack of frames is state, not a camera.
+        value = np.asarray(value)
+        if value.dtype == np.uint8 and value.ndim >= 3 and value.size:
+            pictures[key] = value
+    for name, picture in pictures.items():
+        pixels = picture.reshape(-1, 3 if picture.shape[-1] == 3 else 1)
+        if (pixels == pixels[0]).all():
+            log.warning(
+                "The policy's first frame from '%s' is blank: every pixel is %s. Check the "
+                "camera, the lights and OpenGL (`roboeval doctor`).",
+                name,
+                pixels[0].tolist(),
+            )
 
 
 def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
@@ -117,6 +139,7 @@ def _check_reset(env: Env, seed: int) -> bool | None:
     hashes = set()
     for _ in range(2):
         seed_globals(seed)
+        clear_warnings(env)
         success = as_flag(getattr(env.reset(seed), "success", None))
         hashes.add(start_hash(env))
     if len(hashes) > 1:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from roboeval.messages import storable
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -57,7 +58,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage())
+            messages.append(storable(record.getMessage()))
             if not otherwise_shown and logging.lastResort:
                 logging.lastResort.handle(record)
 

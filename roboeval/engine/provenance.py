@@ -11,6 +11,7 @@ from pathlib import Path
 
 from roboeval.engine.rig import Rig
 from roboeval.engine.threads import usable_cores
+from roboeval.messages import storable
 from roboeval.sim import gl
 from roboeval.sim.simulation import simulation_of
 from roboeval.store.manifest import Provenance
@@ -21,12 +22,12 @@ _PACKAGES = (
 )
 
 
-def provenance_of(rig: Rig) -> Provenance:
+def provenance_of(rig: Rig, home: Path) -> Provenance:
     config, model, simulation = rig.config, rig.policy.info, simulation_of(rig.env)
     draws = config.filmed or config.policy.cameras
     return Provenance(
-        command=sys.argv,
-        git_commit=_git_commit(),
+        command=[storable(word) for word in sys.argv],
+        git_commit=_git_commit(home),
         model_hash=simulation.model_hash() if simulation else None,
         code_sha256=config.code_hashes(),
         packages=_versions(),
@@ -50,11 +51,16 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _git_commit() -> str | None:
+def _git_commit(folder: Path) -> str | None:
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
     try:
         described = subprocess.run(
-            [*command, "--exclude=*"], capture_output=True, text=True, timeout=10, check=True
+            [*command, "--exclude=*"],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=10,
+            check=True,
         )
     except (OSError, subprocess.SubprocessError):
         return None

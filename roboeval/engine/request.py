@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,6 +30,8 @@ class Request:
     """A Checkpoint, a Server, or a live module or policy."""
     config: RolloutConfig
     raced: bool = False
+    home: Path = field(default_factory=Path.cwd)
+    """The working folder when the run was asked for. The user's code may change to another."""
 
     @property
     def is_live(self) -> bool:
@@ -53,13 +55,13 @@ class Request:
         )
 
 
-def results_folder(source: object) -> Path:
+def results_folder(source: object, home: Path = Path()) -> Path:
     """Where a checkpoint's run folders go."""
     if not isinstance(source, Checkpoint):
         return RUNS / ("remote" if isinstance(source, Server) else "live")
     if source.is_demo:
         return RUNS / "demo"
-    inside = source.training_run.is_relative_to(RUNS.absolute())
+    inside = source.training_run.is_relative_to((home / RUNS).absolute())
     return source.training_run if inside else RUNS / source.training_run.name
 
 

@@ -33,7 +33,7 @@ def render_run(
         raise RunFolderError(
             f"{path} can't be filmed. Give a run folder that roboeval wrote, outside any archive."
         )
-    changes = options | {"no_video": False}
+    changes = options | {"no_video": False, "control_hz": run.manifest.control_hz}
     config = validated(RolloutConfig, stored_config(run.manifest, run.path) | changes, "Bad option")
     if (task := config.code_files.get("env")) and not task.is_file():
         raise EnvError(f"There is no file {task}. Say where the task is with --env file.py:Class.")

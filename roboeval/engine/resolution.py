@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def resolved(
-    config: RolloutConfig, spec: PolicySpec, env: Env, call_ms: float | None
+    config: RolloutConfig, spec: PolicySpec, env: Env, control_hz: float, call_ms: float | None
 ) -> RolloutConfig:
     """The config with nothing left to a default that could differ on another day."""
     rows = len(range(spec.horizon or 0)[spec.action.first_row :])
@@ -43,15 +43,18 @@ def resolved(
         "stochastic": spec.action.deterministic is False,
         "action_steps": action_steps,
         "max_steps": max_steps,
+        "control_hz": control_hz,
         "ensemble_decay": decay,
         "camera": () if config.no_video else config.camera or env.spec.cameras[:1],
     }
-    return config.model_copy(update=settled | _latency(config, env, rows, call_ms))
+    return config.model_copy(update=settled | _latency(config, env, control_hz, rows, call_ms))
 
 
-def _latency(config: RolloutConfig, env: Env, rows: int, call_ms: float | None) -> dict[str, Any]:
+def _latency(
+    config: RolloutConfig, env: Env, control_hz: float, rows: int, call_ms: float | None
+) -> dict[str, Any]:
     latency = float(config.latency_ms) if call_ms is None else round(call_ms, 3)
-    delay, hold = delay_in_steps(latency, env.spec.control_hz), config.hold or env.spec.hold
+    delay, hold = delay_in_steps(latency, control_hz), config.hold or env.spec.hold
     if delay and hold is None:
         raise ConfigError(
             "Under latency the robot must sometimes hold still, and this environment doesn't say "

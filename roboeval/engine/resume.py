@@ -58,6 +58,9 @@ def check_same_run(before: Manifest, now: Manifest) -> list[str]:
 def _changed_options(before: Manifest, now: Manifest) -> Iterator[str]:
     # Validating gives the keys that an older release didn't store their defaults.
     stored = validated(RolloutConfig, before.config, layout.MANIFEST).model_dump(mode="json")
+    if stored["control_hz"] is None:
+        # The first release guessed the rate, on which only a run under latency depends.
+        stored["control_hz"] = before.control_hz if stored["latency_ms"] else now.control_hz
     for key, value in now.config.items():
         if key not in _MAY_CHANGE and _essence(key, value) != _essence(key, stored[key]):
             yield "the policy's spec" if key == "policy" else f"{key} was {stored[key]}"

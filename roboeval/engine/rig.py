@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
+from roboeval.config.env_spec import EnvSpec
+from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import preflight, threads
 from roboeval.engine.driver import drive
 from roboeval.engine.episode import Calls, Controller, run_steps
 from roboeval.engine.filming import LiveFilm, check_filming
+from roboeval.engine.process import leaving_as_found, opened_env
 from roboeval.engine.resolution import resolved
 from roboeval.engine.schedule import Schedule, delay_in_steps
-from roboeval.engine.seeds import Stream, derived_seed, keeping_globals, seed_globals
+from roboeval.engine.seeds import Stream, derived_seed, seed_globals
 from roboeval.engine.trace import Trace
 from roboeval.errors import ConfigError
 from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.feeder import Feeder
 from roboeval.policy.fit import fit_inputs
 from roboeval.policy.loading import open_policy
+from roboeval.policy.mismatches import raise_any, rate_mismatches
 from roboeval.policy.protocol import Backend
+from roboeval.sim.clock import control_rate
 from roboeval.sim.env import Env, Replayable, as_flag
 from roboeval.sim.holding import Hold
-from roboeval.sim.loading import make_env
+from roboeval.sim.loading import check_frames
 from roboeval.sim.perturb import check_perturbation, perturbed
-from roboeval.sim.simulation import check_stable, start_hash, unwatched_data
+from roboeval.sim.simulation import check_stable, clear_warnings, start_hash, unwatched_data
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -38,7 +43,7 @@ class Rig:
         config = threads.with_counts(config, threads.usable_cores())
         count = config.threads or 1
         with ExitStack() as stack:
-            stack.enter_context(keeping_globals())
+            stack.enter_context(leaving_as_found())
             self.threads = stack.enter_context(threads.capped(count))
             if isinstance(source, Backend):  # Its owner will close it.
                 self.policy = source
@@ -46,12 +51,16 @@ class Rig:
                 self.policy = stack.enter_context(closing(open_policy(source, config)))
             self.threads[self.policy.info.backend] = count
             name = _env_name(config, self.policy)
-            self.env = stack.enter_context(closing(make_env(name, config.env_kwargs)))
+            self.env = stack.enter_context(opened_env(name, config.env_kwargs))
             preflight.check_cameras(config.filmed, self.env.spec)
-            self.policy.spec = fit_inputs(self.policy.spec, self.policy.info, self.env.spec)
+            self.policy.spec = _fitted_inputs(self.policy, self.env.spec)
+            self._check_frames(self.env)
             self.warm_up = preflight.warm_up(self.policy, self.env, config)
+            rate = control_rate(self.env, self.warm_up.step_length, config.control_hz)
+            self.env_spec = self.env.spec.model_copy(update={"control_hz": rate})
+            raise_any(rate_mismatches(self.policy.spec, self.env_spec))
             config = config.model_copy(update={"env": name})
-            self.config = resolved(config, self.policy.spec, self.env, self.warm_up.call_ms)
+            self.config = resolved(config, self.policy.spec, self.env, rate, self.warm_up.call_ms)
             check_perturbation(self.env, config.perturb, self.policy.spec)
             check_filming(self.env, self.config)
             self._idle_envs = [self.env]
@@ -74,10 +83,10 @@ class Rig:
                 controller = self._controller(env, trace.seed)
                 trace.hold = controller.hold
                 yield from run_steps(seen, controller, trace, config)
-            except Exception as error:  # It becomes the episode's status, and the run goes on.
+            except (Exception, SystemExit) as error:  # The episode's status; the run goes on.
                 failure = error
             film.finish()
-            on_episode(trace.save(folder, env.spec, failure))
+            on_episode(trace.save(folder, self.env_spec, failure))
             film.raise_any_failure()
         self._idle_envs.append(env)
 
@@ -86,12 +95,16 @@ class Rig:
         vars(self).pop("policy", None)  # The workers need its memory.
 
     def _another_env(self) -> Env:
-        env = make_env(self.config.env or "", self.config.env_kwargs)
-        return self._cleanup.enter_context(closing(env))
+        env = self._cleanup.enter_context(opened_env(self.config.env or "", self.config.env_kwargs))
+        self._check_frames(env)
+        return env
+
+    def _check_frames(self, env: Env) -> None:
+        check_frames(env, Feeder(self.policy.spec, env.spec, seed=0).needs(0).views)
 
     def _controller(self, env: Env, seed: int) -> Controller:
         config = self.config
-        delay = delay_in_steps(float(config.latency_ms), env.spec.control_hz)
+        delay = delay_in_steps(float(config.latency_ms), self.env_spec.control_hz)
         blocking = config.latency_mode == "blocking"
         return Controller(
             Feeder(config.policy, env.spec, derived_seed(seed, Stream.INPUT_NOISE)),
@@ -104,6 +117,7 @@ class Rig:
         """Reset everything, and return the environment as the policy is to meet it."""
         seed_globals(trace.seed)
         self.policy.reset(derived_seed(trace.seed, Stream.POLICY))
+        clear_warnings(env)
         trace.success_at_reset = as_flag(getattr(env.reset(trace.seed), "success", None))
         trace.start_hash = start_hash(env)
         config, chance = self.config, derived_seed(trace.seed, Stream.PERTURBATION)
@@ -115,6 +129,14 @@ class Rig:
         for data in unwatched_data(env):
             trace.after_step.append(partial(check_stable, data.warning.number))
         return seen
+
+
+def _fitted_inputs(policy: Backend, env: EnvSpec) -> PolicySpec:
+    """The control rate is checked later, once a step has been measured."""
+    any_rate = env.model_copy(update={"control_hz": policy.spec.control_hz or env.control_hz})
+    with suppress(ConfigError):
+        return fit_inputs(policy.spec, policy.info, any_rate)
+    return fit_inputs(policy.spec, policy.info, env)  # Its error lists the declared rate too.
 
 
 def _env_name(config: RolloutConfig, policy: Backend) -> str:

@@ -41,7 +41,7 @@ class RunFolder:
         """Record the machine that ran the episodes, in place of this one."""
         ours = self.manifest.provenance
         if theirs.model_hash != ours.model_hash:
-            self._warn("The nodes' MuJoCo model or version isn't this machine's.")
+            self.warn("The nodes' MuJoCo model or version isn't this machine's.")
         own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
         self._update(provenance=theirs.model_copy(update=own))
 
@@ -56,14 +56,14 @@ class RunFolder:
             warnings=before.warnings,
         )
         for note in notes:
-            self._warn(note)
+            self.warn(note)
 
     def conclude(self, status: RunStatus) -> Run:
         self._update(status=status)
         first_camera = next(iter(self.manifest.config["camera"]), None)
         return writer.conclude(self.path, self.manifest, first_camera)
 
-    def _warn(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
         log.warning("%s", warning)
         self._update(warnings=[*self.manifest.warnings, warning])
 
@@ -75,7 +75,7 @@ class RunFolder:
 def open_run_folder(request: Request, manifest: Manifest) -> Iterator[RunFolder]:
     """A new folder, or the one to resume. No other process can write to it meanwhile."""
     resumed = request.config.resume
-    path = Path(os.path.abspath(resumed)) if resumed else _create(request, manifest)
+    path = Path(os.path.abspath(request.home / resumed)) if resumed else _create(request, manifest)
     with writing(path):
         folder = RunFolder(path, manifest)
         if resumed:
@@ -86,10 +86,12 @@ def open_run_folder(request: Request, manifest: Manifest) -> Iterator[RunFolder]
 
 def _create(request: Request, manifest: Manifest) -> Path:
     if out := request.config.out:
-        return layout.create_folder(out, exact=True)
+        return layout.create_folder(request.home / out, exact=True)
     label, config = manifest.checkpoint.label.removeprefix("demo:"), manifest.config
     name = layout.run_name(label, config["camera"], config["episodes"], manifest.started_at)
-    return layout.create_folder(results_folder(request.source) / name, exact=False)
+    return layout.create_folder(
+        request.home / results_folder(request.source, request.home) / name, exact=False
+    )
 
 
 def new_manifest(
@@ -105,8 +107,8 @@ def new_manifest(
         started_at=datetime.now().astimezone(),
         checkpoint=request.record(),
         config=config.model_dump(mode="json", exclude={"out", "resume"}),
-        control_hz=rig.env.spec.control_hz,
-        provenance=provenance_of(rig).model_copy(update={"beside_loop": beside_loop}),
+        control_hz=rig.env_spec.control_hz,
+        provenance=provenance_of(rig, request.home).model_copy(update={"beside_loop": beside_loop}),
         timing_method="batched" if config.batch_size > 1 else "on-demand",
         raced=request.raced,
         score=Score.of([]),

@@ -99,7 +99,8 @@ def _plan(request: Request, rig: Rig, config: RolloutConfig, folder: RunFolder) 
         code=source_hashes(config.ckpt, config.env, config.policy.factory),
         config=config,
         folder=folder.path,
-        env=rig.env.spec,
+        home=request.home,
+        env=rig.env_spec,
         gives_success=rig.warm_up.gives_success,
         replayable=isinstance(rig.env, Replayable),
     )
@@ -125,6 +126,8 @@ def _carry_out(plan: Plan, rig: Rig, crew: Crew, folder: RunFolder) -> Run:
         if status != "finished":
             crew.dismiss()  # Nothing may write to the folder while it is summarised.
         folder.add_times(execution.wall_time)
+        for warning in execution.warnings:
+            folder.warn(warning)
         if config.ray and execution.workers_provenance:
             folder.ran_elsewhere(execution.workers_provenance)
         run = folder.conclude(status)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -30,13 +28,3 @@ def seed_globals(seed: int) -> None:
     derived = derived_seed(seed, Stream.GLOBALS)
     random.seed(derived)
     np.random.seed(derived)
-
-
-@contextmanager
-def keeping_globals() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -71,4 +71,6 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
     policy = config.policy.model_copy(update={"factory": moved(config.policy.factory)})
     config = config.model_copy(update={"env": moved(config.env), "policy": policy})
     (root / ".run").mkdir()
-    return dataclasses.replace(plan, source=source, code={}, config=config, folder=root / ".run")
+    return dataclasses.replace(
+        plan, source=source, code={}, config=config, folder=root / ".run", home=Path.cwd()
+    )

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, chdir, closing
 
 import psutil
 
@@ -19,6 +19,7 @@ from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.filming import Replayer
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.provenance import provenance_of
+from roboeval.engine.repeatability import check_repeatable
 from roboeval.engine.rig import Rig
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint
@@ -42,20 +43,23 @@ class Worker:
         if plan != self._plan:
             self.close()
             self._plan = plan
+            self._loaded.enter_context(chdir(plan.home))
         if kind == "video" and self._replayer is None:
             self._loaded.enter_context(threads.capped(plan.config.threads or 1))
             self._replayer = self._loaded.enter_context(closing(Replayer(plan.config)))
-        if kind == "episodes" and self._rig is None:
+        if kind != "video" and self._rig is None:
             self._rig = self._loaded.enter_context(closing(Rig(plan.source, plan.config)))
             if isinstance(plan.source, Checkpoint) and plan.source.sha256() != plan.sha256:
                 raise CheckpointError(f"{plan.source.path} has changed since the run began.")
             if edited := [file for file, sha256 in plan.code.items() if hash_of(file) != sha256]:
                 raise ConfigError(f"{edited[0]} has changed since the run began.")
-            return provenance_of(self._rig)
+            return provenance_of(self._rig, plan.home)
         return None
 
-    def do(self, plan: Plan, job: Job) -> list[Episode]:
+    def do(self, plan: Plan, job: Job) -> list[Episode] | list[str]:
         self.load(plan, job.kind)
+        if job.kind == "check" and self._rig:
+            return check_repeatable(self._rig.env, job.openings)
         episodes: list[Episode] = []
         if job.kind == "episodes" and self._rig:
             self._rig.run(plan.folder, job.indices, episodes.append)
@@ -77,7 +81,7 @@ def load(plan: Plan, kind: Kind) -> Provenance | None:
     return _this_process.load(plan, kind)
 
 
-def do(plan: Plan, job: Job) -> list[Episode]:
+def do(plan: Plan, job: Job) -> list[Episode] | list[str]:
     return _this_process.do(plan, job)
 
 

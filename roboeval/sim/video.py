@@ -25,8 +25,9 @@ class Film:
 
     def __init__(self, env: Env, files: Mapping[str, Path], config: RolloutConfig) -> None:
         self._env, self._size = env, config.video_size
-        self.stride = max(1, round(env.spec.control_hz / config.video_fps))
-        fps = Fraction(env.spec.control_hz / self.stride).limit_denominator(10_000)
+        control_hz = config.control_hz or env.spec.control_hz
+        self.stride = max(1, round(control_hz / config.video_fps))
+        fps = Fraction(control_hz / self.stride).limit_denominator(10_000)
         with ExitStack() as stack:
             self._encoders = {
                 camera: stack.enter_context(closing(Encoder(path, self._size, fps)))

@@ -1,0 +1,85 @@
+"""Checking that an environment's episodes don't depend on those that came before.
+
+The check runs after the last episode, so it can't change any. It steps only seeds and actions
+that have already run well, so it meets no hang or crash that the episodes didn't.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from roboeval.engine.seeds import seed_globals
+from roboeval.sim.clock import timed_step
+from roboeval.sim.env import Env
+from roboeval.sim.simulation import clear_warnings, start_hash
+from roboeval.store import layout
+from roboeval.store.episode import Episode, read_trajectory
+
+_STEPS = 8
+
+
+class Opening(NamedTuple):
+    """The first steps of a finished episode."""
+
+    seed: int
+    start_hash: str | None
+    actions: np.ndarray
+    """[steps, action]"""
+
+
+class _Course(NamedTuple):
+    start_hash: str
+    digest: bytes
+    step_seconds: list[float]
+
+
+def openings(run_folder: Path, episodes: Sequence[Episode]) -> list[Opening]:
+    """The openings of the first two episodes that ended well."""
+    found = []
+    for episode in [each for each in episodes if each.status == "ok"][:2]:
+        actions = read_trajectory(run_folder / layout.episode_name(episode.index))["action"]
+        found.append(Opening(episode.seed or 0, episode.start_hash, actions[:_STEPS]))
+    return found
+
+
+def check_repeatable(env: Env, recorded: Sequence[Opening]) -> list[str]:
+    """Step one opening after another episode and after itself, and return warnings."""
+    warnings = []
+    with contextlib.suppress(Exception, SystemExit):  # A fault is for an episode to report.
+        *_, first, second = (_step_through(env, each) for each in (*recorded[::-1], recorded[0]))
+        if first.digest != second.digest or first.start_hash != recorded[0].start_hash:
+            warnings.append(
+                f"Given seed {recorded[0].seed} and the same actions again, the environment "
+                "behaved differently, so episodes depend on each other or on chance. Its reset "
+                "must clear all state, such as filters and counters, and seed all randomness."
+            )
+        seconds = first.step_seconds
+        if seconds and not math.isclose(min(seconds), max(seconds), rel_tol=1e-6):
+            warnings.append(
+                f"Steps take from {min(seconds):g} to {max(seconds):g} s of simulated time, so "
+                "there is no one control rate. Latency and videos use that of --control-hz, or "
+                "else of the first step."
+            )
+    return warnings
+
+
+def _step_through(env: Env, opening: Opening) -> _Course:
+    seed_globals(opening.seed)
+    clear_warnings(env)
+    env.reset(opening.seed)
+    start, digest, seconds = start_hash(env), hashlib.sha256(), []
+    for action in opening.actions:
+        result, length = timed_step(env, action.copy())
+        digest.update(f"{start_hash(env)} {float(result.reward)} {result.success}".encode())
+        if result.terminated or result.truncated:  # A last step may be cut short.
+            break
+        if length.seconds:
+            seconds.append(length.seconds)
+    return _Course(start, digest.digest(), seconds)

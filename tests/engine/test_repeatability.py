@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from roboeval import rollout
+from roboeval.store.episode import read_first_frames
+from tests.support import ASSETS, COUNTER, SLIDER, Scripted
+
+UNRULY = f"{ASSETS}/unruly.py"
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("task", ["KeepsItsFilter", "KeepsItsLastAction"])
+def test_a_task_that_remembers_an_episode_warns(seeker, task, workers):
+    run = rollout(seeker, env=f"{UNRULY}:{task}", episodes=3, workers=workers)
+    [warning] = run.manifest.warnings
+    assert "depend on each other" in warning
+
+
+def test_so_does_one_that_takes_a_whole_episode_to_change(seeker):
+    [warning] = rollout(seeker, env=f"{UNRULY}:Tires", episodes=2).manifest.warnings
+    assert "depend on each other" in warning
+
+
+@pytest.mark.parametrize("options", [{}, {"perturb": {"action_noise": 0.1, "mass": 2}}])
+def test_a_task_that_forgets_doesnt(seeker, options):
+    assert rollout(seeker, env=SLIDER, no_video=True, **options).manifest.warnings == []
+
+
+def test_no_check_comes_between_the_warm_up_and_the_episodes():
+    """This task's state shows every step that it has ever taken."""
+    policy = Scripted(lambda _: np.ones((1, 2)), inputs={"obs": {"state": "x"}})
+    rollout(policy, env=f"{UNRULY}:KeepsItsFilter", episodes=1)
+    assert policy.seen[1]["obs"].tolist() == [[0.75, 0.75]]  # One warm-up step gave it 0.5.
+
+
+def test_a_blank_first_frame_warns_and_is_kept():
+    policy = Scripted(inputs={"image": {"camera": "eye", "size": "8x4"}})
+    run = rollout(policy, env=COUNTER, episodes=4, no_video=True)
+    [warning] = run.manifest.warnings
+    assert "first frame from 'eye' is blank" in warning
+    kept = [read_first_frames(run.path / f"ep0{index}") for index in range(4)]
+    assert [list(frames) for frames in kept] == [["eye 8x4"]] * 3 + [[]]
+    np.testing.assert_array_equal(kept[0]["eye 8x4"], np.zeros((4, 8, 3), np.uint8), strict=True)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from roboeval import RoboevalError, rollout
+from tests.support import ASSETS, Scripted, read_video
+
+
+def run_on(name, width=1, policy=None, **options):
+    env = name if "-" in name else f"{ASSETS}/clocks.py:{name}"
+    policy = Scripted(lambda _: np.zeros((1, 30, width)), **policy or {})
+    return rollout(policy, env=env, **{"episodes": 1, "max_steps": 6, "no_video": True} | options)
+
+
+@pytest.mark.parametrize(
+    ("declared", "rate", "warning"),
+    [
+        ({"dt": 0.05}, 20, None),
+        ({"dt": 0.1, "metadata": {"render_fps": 10}}, 10, None),
+        ({"control_freq": 20, "metadata": None}, 20, None),
+        ({"dt": 0.01, "control_hz": 10}, 10, "control_hz 10, 1/dt 100"),
+        ({"dt": 0.05, "metadata": {"render_fps": 30}}, 20, "1/dt 20, render_fps 30"),
+        ({"dt": "soon", "metadata": None}, 30, "unknown"),
+    ],
+)
+def test_without_mujoco_the_rate_is_declared_and_doubt_is_said(declared, rate, warning):
+    manifest = run_on("Plain", env_kwargs=declared).manifest
+    assert manifest.control_hz == rate
+    assert [warning in each for each in manifest.warnings] == ([True] if warning else [])
+
+
+def test_the_flag_settles_an_unknown_rate():
+    run = run_on("Plain", control_hz=10, latency_ms=200, hold="zero")
+    assert (run.manifest.control_hz, run.manifest.warnings) == (10, [])
+    assert run.episodes[0].starved_steps == 2
+
+
+def test_a_wrapper_that_repeats_actions_divides_the_rate():
+    assert run_on("repeated_plain").manifest.control_hz == 5
+
+
+def test_on_mujoco_latency_and_video_follow_the_simulated_time(cli):
+    options = {"latency_ms": 64, "no_video": False, "video_size": "32x32", "max_steps": 8}
+    run = run_on("repeated_hopper", 3, **options)
+    assert run.manifest.control_hz == 31.25  # Four steps of 8 ms.
+    assert run.episodes[0].starved_steps == 2
+    assert cli("render", run.path, "--camera", "free", "--video-size", "32x32").code == 0
+    for camera in ("track", "free"):
+        assert read_video(run.path / f"ep00/rollout_{camera}.mp4")[0]["fps"] == 31.25
+
+
+def test_a_rate_that_is_declared_rightly_is_taken_in_silence():
+    manifest = run_on("Hopper-v5", 3).manifest
+    assert (manifest.control_hz, manifest.warnings) == (125, [])
+
+
+def test_a_rate_that_is_declared_wrongly_is_measured():
+    manifest = run_on("Miscounted", 2, env_kwargs={"substeps": [25]}).manifest
+    assert manifest.control_hz == 20
+    assert "declares 50 Hz" in manifest.warnings[0]
+
+
+def test_a_policys_rate_is_checked_against_the_measured_one():
+    options = {"env_kwargs": {"substeps": [25]}}
+    assert run_on("Miscounted", 2, {"control_hz": 20}, **options).status == "finished"
+    with pytest.raises(RoboevalError, match=r"50 Hz +20 Hz"):
+        run_on("Miscounted", 2, {"control_hz": 50}, **options)
+
+
+def test_a_flag_that_contradicts_the_simulation_warns():
+    manifest = run_on("Hopper-v5", 3, control_hz=50).manifest
+    assert manifest.control_hz == 50
+    assert "doesn't change the simulation" in manifest.warnings[0]
+
+
+def test_steps_of_different_lengths_warn():
+    [warning] = run_on("Miscounted", 2, env_kwargs={"substeps": [10, 20]}).manifest.warnings
+    assert "from 0.02 to 0.04 s" in warning
