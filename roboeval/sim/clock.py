@@ -61,7 +61,7 @@ def _counted_step(env: Env, action: np.ndarray) -> tuple[StepResult, int]:
 
 def control_rate(env: Env, length: StepLength, asked: float | None) -> float:
     """Steps per simulated second: as asked, else as measured, else as declared."""
-    sources = getattr(env, "declared_rates", {"control_hz": env.spec.control_hz})
+    sources: dict[str, float] = getattr(env, "declared_rates", {"spec": env.spec.control_hz})
     declared = {source: round(rate / length.inner_steps, 9) for source, rate in sources.items()}
     stated = next(iter(declared.values()), None)
     measured = round(1 / length.seconds, 9) if length.seconds else None
@@ -110,7 +110,7 @@ def _same(a: float, b: float) -> bool:
 def declared_rates(env: Any) -> dict[str, float]:
     """What a Gymnasium environment says of its steps a second, by source, most telling first."""
     core, metadata = env.unwrapped, env.metadata
-    period = getattr(core, "dt", None)
+    period: Any = getattr(core, "dt", None)
     stated = {
         "control_hz": getattr(core, "control_hz", None),
         "control_freq": getattr(core, "control_freq", None),
