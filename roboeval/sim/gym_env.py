@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -16,7 +17,7 @@ from roboeval.errors import EnvError, RenderError
 from roboeval.sim import gl
 from roboeval.sim.clock import UNKNOWN_RATE_HZ, declared_rates
 from roboeval.sim.env import Snapshot, StepResult, as_flag
-from roboeval.sim.gym_frames import FREE_CAMERA, OWN_RENDER, cameras_to_replace
+from roboeval.sim.gym_frames import FREE_CAMERA, OWN_RENDER, View, cameras_to_replace
 from roboeval.sim.gym_spaces import ActionLayout, is_image, observation_leaves
 from roboeval.sim.holding import hold_kind
 from roboeval.sim.simulation import Simulation
@@ -107,7 +108,7 @@ class GymEnv:
         except gymnasium.error.DependencyNotInstalled as error:
             raise RenderError(f"{error}, or pass --no-video.") from None
 
-    def check_frames(self, views: Sequence[tuple[str, tuple[int, int]]]) -> None:
+    def check_frames(self, views: Sequence[View]) -> None:
         """Warn of a black first frame, which is how a drawing fault usually shows."""
         frames = {camera: self.render(camera, size) for camera, size in views}
         for key, value in self.read(list(self._paths)).items():
@@ -232,15 +233,16 @@ class MujocoGymEnv(GymEnv):
             raise EnvError(f"render() gave {frame.dtype}{list(frame.shape)}, not an RGB frame.")
         return frame[:, :, :3]
 
-    def check_frames(self, views: Sequence[tuple[str, tuple[int, int]]]) -> None:
+    def check_frames(self, views: Sequence[View]) -> None:
         if views:
-            self._own_cameras |= self._choose_own_pictures({camera for camera, _ in views})
+            self._own_cameras |= self._choose_own_pictures(views)
         super().check_frames(views)
 
-    def _choose_own_pictures(self, cameras: Collection[str]) -> set[str]:
-        if not self._has_own_picture() or self._own_cameras.issuperset(cameras):
+    def _choose_own_pictures(self, views: Sequence[View]) -> set[str]:
+        if not self._has_own_picture() or self._own_cameras.issuperset(dict(views)):
             return set()
-        return cameras_to_replace(lambda: self._own_picture(OWN_RENDER), self.simulation, cameras)
+        draw_own = partial(self._own_picture, OWN_RENDER)
+        return cameras_to_replace(self._env, draw_own, self.simulation, views)
 
     def reset(self, seed: int) -> StepResult:
         self.simulation.restore_pristine_model()

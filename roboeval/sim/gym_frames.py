@@ -5,7 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection
 from contextlib import closing
+from typing import Any
 
+import gymnasium
+import mujoco
 import numpy as np
 
 from roboeval.errors import RenderError
@@ -15,6 +18,9 @@ from roboeval.sim.simulation import Simulation
 
 log = logging.getLogger(__name__)
 
+View = tuple[str, tuple[int, int]]
+"""A camera, and a (width, height)."""
+
 OWN_RENDER = "render"
 """The camera that is the environment's own `render()`."""
 FREE_CAMERA = "free"
@@ -23,12 +29,16 @@ _ROUNDING = 2
 
 
 def cameras_to_replace(
-    draw_own: Callable[[], np.ndarray], simulation: Simulation, cameras: Collection[str]
+    env: gymnasium.Env[Any, Any],
+    draw_own: Callable[[], np.ndarray],
+    simulation: Simulation,
+    views: Collection[View],
 ) -> set[str]:
     """Those of a policy's cameras that must be the environment's own picture, with a warning.
 
     That picture stands for the model's camera that it looks through, or else for `free`.
     """
+    cameras = {camera for camera, _ in views}
     try:
         own = draw_own()
         through = _camera_behind(draw_own, simulation, own)
@@ -55,8 +65,11 @@ def cameras_to_replace(
     height, width = own.shape[:2]
     with closing(simulation.cameras):  # The policy may never need a canvas of this size.
         ours = simulation.cameras.render(camera, (width, height))
-    if not differ(ours, own):
-        return set()
+    difference = np.abs(ours.astype(np.int16) - own).max()
+    if difference <= _ROUNDING and not _has_scene_options(env):
+        # Code of its own may add a marker later. Where it doesn't, no pixel changes by this.
+        same_size = all(size == (width, height) for name, size in views if name == camera)
+        return {camera} if same_size and not difference and _has_custom_render(env) else set()
     log.warning(
         "The environment's own render() isn't MuJoCo's default picture from the camera '%s', so "
         "the policy gets render() for it, scaled from %dx%d if need be. Other cameras and videos "
@@ -69,9 +82,16 @@ def cameras_to_replace(
     return {camera}
 
 
-def differ(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether two uint8 frames of one size differ beyond rounding."""
-    return bool(np.abs(a.astype(np.int16) - b).max() > _ROUNDING)
+def _has_scene_options(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether Gymnasium's viewer shows other things, such as contacts, that one frame may lack."""
+    viewer = getattr(getattr(env.unwrapped, "mujoco_renderer", None), "viewer", None)
+    return bool(viewer and viewer.vopt != mujoco.MjvOption())
+
+
+def _has_custom_render(env: gymnasium.Env[Any, Any]) -> bool:
+    if not type(env).render.__module__.startswith("gymnasium"):
+        return True
+    return isinstance(env, gymnasium.Wrapper) and _has_custom_render(env.env)
 
 
 def _camera_behind(

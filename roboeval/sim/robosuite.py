@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from roboeval.sim.gym_env import MujocoGymEnv
+from roboeval.sim.gym_frames import View
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class RobosuiteEnv(MujocoGymEnv):
         names = self.simulation.cameras.names
         return tuple(sorted(names, key=lambda name: name != self.unwrapped.render_camera))
 
-    def _choose_own_pictures(self, cameras: Collection[str]) -> set[str]:
+    def _choose_own_pictures(self, views: Sequence[View]) -> set[str]:
+        cameras = {camera for camera, _ in views}
         observed = {camera for camera in cameras if self._observable(camera)}
         for camera in sorted(cameras):
             if camera in observed:
