@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from pydantic import (
     PositiveFloat,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 
@@ -82,6 +84,8 @@ class InputSpec(Frozen):
     join: tuple[InputSpec, ...] | None = None
     """Source: other inputs, flattened and joined."""
 
+    action_units: Literal["env", "model"] = "env"
+    """Past actions as the environment got them, or with `action.normalize` applied again."""
     size: Size | None = None
     """The size that a camera is drawn at."""
     resize: Size | None = None
@@ -106,6 +110,17 @@ class InputSpec(Frozen):
     """What stands for the steps before the episode: its first value, or zeros."""
     flatten: bool = False
     """Merge every axis but the batch."""
+    batch_axis: Annotated[Integer, Field(ge=0)] | None = None
+    """Where the model has the batch axis, here and in the `previous_output`. First, unless it is
+    found to be elsewhere in recurrent state."""
+
+    @field_validator("constant", mode="wrap")
+    @classmethod
+    def _only_numbers(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        with contextlib.suppress(ValueError):
+            if not isinstance(numbers := validate(value), str):
+                return numbers
+        raise ValueError(f"give a finite number or a list of them, not {value!r:.60}.")
 
     @property
     def sources(self) -> list[str]:

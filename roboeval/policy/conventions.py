@@ -10,6 +10,7 @@ import numpy as np
 from roboeval.config.env_spec import ACTION_MASK, EnvSpec
 from roboeval.errors import ConfigError
 from roboeval.messages import nearest
+from roboeval.policy.mismatches import offered_by
 from roboeval.policy.protocol import ModelInfo, Port
 
 Inputs = dict[str, dict[str, Any]]
@@ -82,14 +83,13 @@ def guess_inputs(model: ModelInfo, env: EnvSpec) -> Inputs:
     if len(required) == 1 and flat and len(_vectors(env)) == 1:
         return {name: {"state": _vectors(env)} for name in required}
     takes = ", ".join(f"{name} {port}" for name, port in required.items())
-    offered = ", ".join(f"{key}{list(shape)}" for key, shape in env.state.items())
     lines = [
         f"\n    {name}: {_draft(name, port, env)}  # {port}" for name, port in required.items()
     ]
     raise ConfigError(
         "The checkpoint doesn't say how to feed it.\n"
         f"  the model takes:      {takes}\n"
-        f"  the environment has:  {offered}; cameras: {', '.join(env.cameras) or 'none'}\n"
+        f"  the environment has:  {offered_by(env)}\n"
         "Check this draft and add any normalisation. Put it in the checkpoint's roboeval.yaml,\n"
         "or make that file beside the checkpoint if there is none above it:\n\n"
         f"policy:\n  inputs:{''.join(lines)}"

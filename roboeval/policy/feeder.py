@@ -11,7 +11,7 @@ import numpy as np
 from roboeval.config.env_spec import EnvSpec
 from roboeval.config.policy_spec import InputSpec, PolicySpec
 from roboeval.policy.protocol import Arrays
-from roboeval.policy.transforms import input_transform
+from roboeval.policy.transforms import LEAST_SPREAD, centre_and_spread, input_transform
 
 View = tuple[str, tuple[int, int]]
 """A camera and the size it is drawn at."""
@@ -29,11 +29,22 @@ class Needs(NamedTuple):
 class _Past:
     """What the episode has done so far, which some sources are made of."""
 
-    def __init__(self, env: EnvSpec, seed: int) -> None:
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+        self._normalize, self._continuous = spec.action.normalize, env.action_dim
         self.steps, self.total_reward = 0, 0.0
         self.action = np.zeros(env.action_size)
         self.outputs: Arrays = {}
         self.rng = np.random.default_rng(seed)
+
+    def model_action(self) -> np.ndarray:
+        """The last action with `action.normalize` applied again. Zeros before the first."""
+        if self._normalize is None or self.steps == 0:
+            return self.action
+        centre, spread = centre_and_spread(self._normalize)
+        action = np.array(self.action, float)
+        action[: self._continuous] -= centre
+        action[: self._continuous] /= np.where(spread < LEAST_SPREAD, 1, spread)
+        return action
 
 
 def _views(spec: InputSpec) -> list[View]:
@@ -51,7 +62,9 @@ def _reader(spec: InputSpec, past: _Past) -> _Reader:
     sources: dict[str, Callable[[Arrays, Frames], Any]] = {
         "state": lambda state, _: np.concatenate([np.ravel(state[key]) for key in keys]),
         "camera": lambda _, frames: frames[views[0]],
-        "past_actions": lambda *_: past.action,
+        "past_actions": lambda *_: (
+            past.action if spec.action_units == "env" else past.model_action()
+        ),
         "return_to_go": lambda *_: [(spec.return_to_go or 0) - past.total_reward],
         "step_index": lambda *_: past.steps,
         "padding_mask": lambda *_: 1,
@@ -95,7 +108,7 @@ class Feeder:
     step of a call and the h - 1 steps before it."""
 
     def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
-        self._past = _Past(env, seed)
+        self._past = _Past(spec, env, seed)
         self._inputs = {name: _Input(each, self._past) for name, each in spec.inputs.items()}
         self._mask = [spec.action.mask] if spec.action.mask else []
         self._carried = spec.carried_outputs

@@ -37,7 +37,7 @@ def fit_inputs(spec: PolicySpec, model: ModelInfo, env: EnvSpec) -> PolicySpec:
     if model.outputs:
         spec = _with_outputs(spec, model.outputs, env)
         width = mismatches.action_width([model.outputs[name].shape for name in spec.action.chosen])
-    mismatches.raise_any([*found, *mismatches.action_mismatches(spec, width, env)])
+    mismatches.raise_any([*found, *mismatches.action_mismatches(spec, width, env)], env)
     return spec
 
 
@@ -51,8 +51,14 @@ def fit_outputs(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> PolicySpec:
                 f"The model's output '{name}' has shape {list(shape)} for a batch of 1. It must be "
                 "[batch, action] or [batch, horizon, action]."
             )
+    for name in spec.carried_outputs:
+        if outputs[name].shape[:1] != (1,):
+            raise ConfigError(
+                f"The model's output '{name}' has shape {list(outputs[name].shape)} for a batch "
+                "of 1. Give the batch_axis of the input that it is carried to."
+            )
     width = mismatches.action_width(shapes) or 0
-    mismatches.raise_any(mismatches.action_mismatches(spec, width, env))
+    mismatches.raise_any(mismatches.action_mismatches(spec, width, env), env)
     horizon = shapes[0][1] if len(shapes[0]) == 3 else 1
     _check_horizon(spec, horizon)
     action = _with_mask(spec.action, is_scores(width, env), env)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import NoFactoryError
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
-from roboeval.policy.protocol import Backend
+from roboeval.policy.protocol import Backend, Port
+
+if TYPE_CHECKING:
+    from roboeval.policy.onnx_backend import OnnxBackend
 
 
 def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[str, Any]:
@@ -34,14 +38,27 @@ def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[st
             if "action" in name or len(model.outputs) == 1
         ]
         rows = (shape[1] if len(shape) == 3 else 1 for shape in shapes if len(shape) > 1)
+        inputs, outputs = _declared_ports(policy)
         return facts | {
             "format": model.details.get("format", model.backend),
             "parameters": count_parameters(policy, checkpoint),
-            "inputs": {name: str(port) for name, port in (model.inputs or {}).items()} or None,
-            "outputs": {name: str(port) for name, port in model.outputs.items()} or None,
+            "inputs": {name: str(port) for name, port in inputs.items()} or None,
+            "outputs": {name: str(port) for name, port in outputs.items()} or None,
             "horizon": spec.horizon or next(rows, None),
             "spec": spec.model_dump(mode="json", exclude_defaults=True),
         }
+
+
+def _declared_ports(policy: Backend) -> tuple[Mapping[str, Port], Mapping[str, Port]]:
+    """The inputs and outputs in the file's own order and layout."""
+    if policy.info.backend != "onnx":
+        return policy.info.inputs or {}, policy.info.outputs
+    graph = cast("OnnxBackend", policy)
+    outputs: dict[str, Port] = {}
+    for position, name in enumerate(graph.output_names):
+        label = f"{name} (again at {position})" if name in outputs else name
+        outputs[label] = graph.graph_outputs[name]
+    return graph.graph_inputs, outputs
 
 
 def count_parameters(policy: Backend, checkpoint: Checkpoint) -> int | None:

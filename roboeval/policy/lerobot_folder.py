@@ -14,7 +14,7 @@ from roboeval.errors import CheckpointError, RoboevalError
 from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.protocol import Port
-from roboeval.policy.specs import OPT_IN, resolve_spec
+from roboeval.policy.specs import BUILD_KEYS, OPT_IN, resolve_spec, without_unused
 from roboeval.policy.torch_backend import TorchBackend, choose_device
 
 _PROCESSORS = ("policy_preprocessor.json", "policy_postprocessor.json")
@@ -70,6 +70,7 @@ def load_lerobot(checkpoint: Checkpoint, config: RolloutConfig) -> TorchBackend:
     _check_statistics(settings, settings.output_features, after, folder)
     own, ports = _describe(settings, before)
     spec = resolve_spec(own | _trained_on(folder), config, checkpoint.path)
+    spec = without_unused(spec, BUILD_KEYS, "a LeRobot checkpoint", config)
     module = LeRobotModule(policy, before, after)
     backend = TorchBackend(module, spec, device, config.threads, format="LeRobot")
     backend.info = dataclasses.replace(backend.info, inputs=ports)

@@ -23,14 +23,23 @@ class Mismatch(NamedTuple):
     environment: str
 
 
-def raise_any(mismatches: Iterable[Mismatch]) -> None:
+def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec) -> None:
     rows = [Mismatch("", "the policy wants", "the environment has"), *mismatches]
     if len(rows) > 1:
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         table = "".join(f"\n  {a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows)
         raise ConfigError(
-            f"The policy doesn't fit the environment. Check --env and the policy's spec.{table}"
+            f"The policy doesn't fit the environment. Check --env and the policy's spec.{table}\n"
+            f"In all, it has {offered_by(env)}"
         )
+
+
+def offered_by(env: EnvSpec) -> str:
+    """Every state key with its shape, and every camera with its size if that is fixed."""
+    state = ", ".join(f"{key}{list(shape)}" for key, shape in env.state.items())
+    sizes = {name: f" at {width}x{height}" for name, (width, height) in env.camera_sizes.items()}
+    cameras = ", ".join(name + sizes.get(name, "") for name in env.cameras)
+    return f"{state or 'no state'}; cameras: {cameras or 'none'}"
 
 
 def rate_mismatches(spec: PolicySpec, env: EnvSpec) -> Iterator[Mismatch]:

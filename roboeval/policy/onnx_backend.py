@@ -14,15 +14,16 @@ import onnxruntime as ort
 
 from roboeval.config.code import source_hashes
 from roboeval.config.layers import flattened
-from roboeval.config.policy_spec import SPEC_KEY, PolicySpec
+from roboeval.config.policy_spec import SPEC_KEY, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.messages import first_line
+from roboeval.policy.batch_axes import BatchAxes, batch_first, declared_axes, with_batch_axes
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.cuda import gpu_count
 from roboeval.policy.onnx_graph import random_outputs
 from roboeval.policy.protocol import Arrays, Backend, ModelInfo, Port
-from roboeval.policy.specs import resolve_spec
+from roboeval.policy.specs import BUILD_KEYS, resolve_spec, without_unused
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,23 @@ class OnnxBackend(Backend):
                 "it was then. Export it again, or run the torch weights.",
                 checkpoint.path.name,
             )
-        self.spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
+        inputs, outputs = _ports(self._session.get_inputs()), _ports(self._session.get_outputs())
+        self.output_names = [each.name for each in self._session.get_outputs()]
+        """By position. A graph may give one output twice."""
+        self.graph_inputs, self.graph_outputs = inputs, outputs
+        spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
+        spec = _with_output_names(spec, self.output_names)
+        if SOURCE_HASH_KEY in metadata:  # An export moves its model's axes inside the graph.
+            self.spec, self._axes = spec, BatchAxes({}, {})
+        else:
+            spec = without_unused(spec, [*BUILD_KEYS, "call"], "an ONNX file", config)
+            self.spec = with_batch_axes(spec, declared_axes(spec, inputs))
+            self._axes = BatchAxes.of(self.spec)
         self.info = ModelInfo(
             backend="onnx",
             device="cpu" if self._gpu is None else f"cuda:{self._gpu}",
-            inputs=_ports(self._session.get_inputs()),
-            outputs=_ports(self._session.get_outputs()),
+            inputs=batch_first(inputs, self._axes.inputs),
+            outputs=batch_first(outputs, self._axes.outputs),
             details={"format": "ONNX", "execution_provider": provider} | self._precision(),
         )
 
@@ -74,6 +86,9 @@ class OnnxBackend(Backend):
         if not self._first_inputs:
             self._first_inputs = inputs
         names = self.wanted or list(self.info.outputs)
+        if self._axes.inputs:
+            values = self._session.run(names, self._axes.to_model(inputs))
+            return self._axes.from_model(dict(zip(names, values, strict=True)))
         # `run` repeats checks that the core makes, which takes a third of a small model's call.
         # The core is private, so a later ONNX Runtime may have none.
         values = getattr(self._session, "_sess", self._session).run(names, inputs, None)
@@ -89,6 +104,29 @@ class OnnxBackend(Backend):
             self._session = _open(self._checkpoint, self._threads, self._gpu)
             if self._first_inputs:
                 self.predict(self._first_inputs)  # A new session's first call is slow.
+
+
+def _with_output_names(spec: PolicySpec, names: Sequence[str]) -> PolicySpec:
+    """The spec with each output that it gives by position given by name."""
+    by_position = {str(position): name for position, name in enumerate(names)}
+    renames = {position: name for position, name in by_position.items() if position not in names}
+
+    def renamed(each: InputSpec) -> InputSpec:
+        if each.join:
+            return each.model_copy(update={"join": tuple(map(renamed, each.join))})
+        if each.previous_output in renames:
+            return each.model_copy(update={"previous_output": renames[each.previous_output]})
+        return each
+
+    action = {
+        key: tuple(renames.get(name, name) for name in given)
+        for key in ("output", "deterministic_output")
+        if (given := getattr(spec.action, key))
+    }
+    inputs = {name: renamed(each) for name, each in spec.inputs.items()}
+    return spec.model_copy(
+        update={"inputs": inputs, "action": spec.action.model_copy(update=action)}
+    )
 
 
 def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> RolloutConfig:

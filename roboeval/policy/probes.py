@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from roboeval.errors import ConfigError
 from roboeval.messages import first_line
+from roboeval.policy.batch_axes import with_batch_axes
 from roboeval.policy.protocol import Arrays, Backend
 
 log = logging.getLogger(__name__)
@@ -42,23 +44,45 @@ def _batching_problem(policy: Backend, inputs: Arrays, size: int) -> str | None:
         return "keeps state or randomness of its own"
     if any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values()):
         return "has a fixed batch size"
-    rows = [inputs, *[_nudged(inputs)] * (size - 1)]
-    alone = {at: predict(policy, rows[at]) for at in (0, size - 1)}
+    other = _unlike(inputs)
     try:
-        together = predict(policy, {k: np.concatenate([row[k] for row in rows]) for k in inputs})
-        alike = all(
-            _alike(value, together[name][at : at + 1])
-            for at, outputs in alone.items()
-            for name, value in outputs.items()
-        )
+        alone = [predict(policy, inputs), predict(policy, other)]
+        mixed = predict(policy, _joined([inputs, *[other] * (size - 1)]))
+        uniform = [predict(policy, _joined([each] * size)) for each in (inputs, other)]
     except Exception as error:  # Whatever the model raises.
         return f"fails on a batch of {size} ({first_line(error)})"
-    return None if alike else "answers differently in a batch"
+    for name, batch in mixed.items():
+        if batch.shape != (size, *alone[0][name].shape[1:]):
+            return f"gives '{name}' the shape {list(batch.shape)} for a batch of {size}"
+        ends, scale = batch[[0, -1]], _magnitude(batch)
+        # A GPU chooses other kernels for another batch size, so this comparison is loose.
+        singly = np.concatenate([each[name] for each in alone])
+        if not np.allclose(ends, singly, 0, 2e-2 * scale, equal_nan=True):
+            return "answers differently in a batch"
+        # At one size the kernels are the same, and only the other rows have changed.
+        among_equals = np.stack([uniform[0][name][0], uniform[1][name][-1]])
+        if not np.allclose(ends, among_equals, 0, 1e-5 * scale, equal_nan=True):
+            return "answers differently in a batch, where one row depends on the others"
+    return None
 
 
-def _alike(alone: np.ndarray, batched: np.ndarray) -> bool:
-    """Looser than `_agree`, as a GPU chooses other kernels for another batch."""
-    return alone.shape == batched.shape and np.allclose(alone, batched, 2e-2, 2e-2, equal_nan=True)
+def _joined(rows: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def _magnitude(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)].astype(float)).max(initial=0))
+
+
+def _unlike(inputs: Arrays) -> Arrays:
+    """Other numbers and other pictures. Indices and flags stay, as few values are valid."""
+    changed = dict(inputs)
+    for name, value in inputs.items():
+        if value.dtype.kind == "f":
+            changed[name] = np.asarray(0.5 * value + 0.25, value.dtype)
+        elif value.dtype == np.uint8 and value.ndim >= 4:
+            changed[name] = 255 - value
+    return changed
 
 
 def _nudged(inputs: Arrays) -> Arrays:
@@ -66,6 +90,39 @@ def _nudged(inputs: Arrays) -> Arrays:
 
 
 def predict(policy: Backend, inputs: Arrays) -> Arrays:
+    """A trial call. If it fails with the batch first, recurrent state is tried as torch lays it
+    out, [layers, batch, hidden], and `policy.spec` keeps that layout if it works."""
+    spec = policy.spec
+    layered = [
+        name
+        for name, each in spec.inputs.items()
+        if each.previous_output and each.batch_axis is None and len(each.shape or ()) > 1
+    ]
+    if not layered or policy.info.backend not in ("torch", "python"):
+        return _call(policy, inputs)
+    try:
+        return _call_with_state(policy, inputs, layered)
+    except Exception:  # Whatever the model raises.
+        policy.spec = with_batch_axes(spec, dict.fromkeys(layered, 1))
+        with contextlib.suppress(Exception):
+            return _call_with_state(policy, inputs, layered)
+        policy.spec = spec
+        raise
+
+
+def _call_with_state(policy: Backend, inputs: Arrays, states: list[str]) -> Arrays:
+    outputs = _call(policy, inputs)
+    for name in states:
+        output, size = policy.spec.inputs[name].previous_output or "", len(inputs[name])
+        if output in outputs and outputs[output].shape[:1] != (size,):
+            raise ConfigError(
+                f"The model's output '{output}' has shape {list(outputs[output].shape)} for a "
+                f"batch of {size}. Check policy.inputs.{name}.shape, and give its batch_axis."
+            )
+    return outputs
+
+
+def _call(policy: Backend, inputs: Arrays) -> Arrays:
     """With the same global random state each time, and on copies, which a model may write to."""
     random.seed(0)
     np.random.seed(0)
@@ -76,4 +133,7 @@ def predict(policy: Backend, inputs: Arrays) -> Arrays:
 
 def _agree(first: Arrays, second: Arrays) -> bool:
     """Within the rounding by which GPU kernels and a JIT's passes differ."""
-    return all(np.allclose(first[k], second[k], 1e-4, 1e-5, equal_nan=True) for k in second)
+    return all(
+        np.allclose(first[name], value, 1e-4, 1e-5 * min(_magnitude(value), 1), equal_nan=True)
+        for name, value in second.items()
+    )

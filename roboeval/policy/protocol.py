@@ -58,7 +58,7 @@ class Port:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What was loaded, and where it really runs."""
+    """What was loaded, and where it really runs. Its ports have the batch axis first."""
 
     backend: str
     device: str

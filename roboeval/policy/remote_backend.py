@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import msgpack
 import numpy as np
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidMessage, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from roboeval.config.policy_spec import PolicySpec
@@ -21,6 +22,8 @@ from roboeval.policy.specs import overridden
 
 API_KEY_VARIABLE = "ROBOEVAL_API_KEY"
 _MAX_REPLY_BYTES = 2**28
+_BUSY_S = 1.0
+"""A server that drops a handshake after this long was busy. Sooner, it has refused."""
 
 
 class RemoteBackend(Backend):
@@ -59,19 +62,30 @@ class RemoteBackend(Backend):
         self._open.close()
 
     def _connect(self) -> ClientConnection:
-        key = os.environ.get(API_KEY_VARIABLE)
+        """openpi's server shakes no hands while it infers, and drops those that waited too long."""
+        deadline = time.monotonic() + self.spec.timeout_s
         with self._talking():
-            opening = connect(
-                self._url,
-                additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
-                compression=None,
-                max_size=_MAX_REPLY_BYTES,
-                open_timeout=min(self.spec.timeout_s, 10),
-                close_timeout=1,
-                ping_interval=None,  # A server that is busy inferring doesn't answer pings.
-            )
-            connection = self._open.enter_context(opening)
-            self._receive(connection)  # It introduces itself first.
+            while (started := time.monotonic()) < deadline:
+                try:
+                    return self._handshake(deadline - started)
+                except (InvalidMessage, ConnectionClosed, ConnectionResetError):
+                    if time.monotonic() - started < _BUSY_S:
+                        raise
+            raise TimeoutError
+
+    def _handshake(self, timeout_s: float) -> ClientConnection:
+        key = os.environ.get(API_KEY_VARIABLE)
+        opening = connect(
+            self._url,
+            additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
+            compression=None,
+            max_size=_MAX_REPLY_BYTES,
+            open_timeout=timeout_s,
+            close_timeout=1,
+            ping_interval=None,  # A server that is busy inferring doesn't answer pings.
+        )
+        connection = self._open.enter_context(opening)
+        self._receive(connection)  # It introduces itself first.
         return connection
 
     def _receive(self, connection: ClientConnection) -> dict[str, Any]:

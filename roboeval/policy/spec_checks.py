@@ -18,6 +18,8 @@ from roboeval.policy.protocol import ModelInfo
 def check_spec(spec: PolicySpec, model: ModelInfo) -> None:
     for name, each in spec.inputs.items():
         _check_input(f"policy.inputs.{name}", each)
+        if each.batch_axis and model.backend == "remote":
+            raise ConfigError(f"policy.inputs.{name}.batch_axis: a server is sent no batch axis.")
     _check_statistics("policy.action.normalize", spec.action.normalize)
     _check_names(spec, model)
 
@@ -33,6 +35,8 @@ def _check_input(key: str, spec: InputSpec) -> None:
         raise ConfigError(f"{key} needs its `shape` without the batch, to start from zeros.")
     if spec.past_actions == "aligned" and spec.history is None:
         raise ConfigError(f"{key} is aligned with a history, so it needs `history`.")
+    if spec.action_units != "env" and not spec.past_actions:
+        raise ConfigError(f"{key}.action_units is for past_actions.")
     for option in ("shape", "one_hot") if spec.cameras else IMAGE_OPTIONS:
         if getattr(spec, option) != InputSpec.model_fields[option].default:
             scope = "not for cameras" if spec.cameras else "for cameras"
@@ -43,6 +47,8 @@ def _check_input(key: str, spec: InputSpec) -> None:
     for position, part in enumerate(spec.join or ()):
         if part.history:
             raise ConfigError(f"{key}.join.{position} can't have a history. Give it to the whole.")
+        if part.batch_axis:
+            raise ConfigError(f"{key}.join.{position} can't have a batch_axis, as it is flattened.")
         _check_input(f"{key}.join.{position}", part)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,23 @@ log = logging.getLogger(__name__)
 # Not the whole package: `roboeval:rollout`, given the right arguments, would run anything.
 _TRUSTED_FACTORIES = ("roboeval.demo.network:DemoNetwork",)
 OPT_IN = "If you trust where it came from, pass --trust-checkpoint."
+BUILD_KEYS = ("factory", "factory_kwargs", "weights")
+"""The keys that make a torch module from a file of weights."""
+
+
+def without_unused(
+    spec: PolicySpec, keys: Iterable[str], kind: str, config: RolloutConfig
+) -> PolicySpec:
+    """Drop keys that do nothing for this kind of policy, so that a run doesn't record them.
+
+    They aren't refused, as one config may serve several kinds. A resumed run keeps its record.
+    """
+    blank = PolicySpec()
+    unused = [key for key in keys if getattr(spec, key) != getattr(blank, key)]
+    if config.resume or not unused:
+        return spec
+    log.warning("Ignoring %s: not used by %s.", ", ".join(f"policy.{k}" for k in unused), kind)
+    return spec.model_copy(update={key: getattr(blank, key) for key in unused})
 
 
 def resolve_spec(embedded: Any, config: RolloutConfig, origin: Path) -> PolicySpec:

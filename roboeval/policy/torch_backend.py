@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 
 from roboeval.config.base import validated
@@ -17,16 +17,22 @@ from roboeval.config.code import load_object, users_code
 from roboeval.config.policy_spec import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, NoFactoryError
+from roboeval.policy.batch_axes import BatchAxes
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.protocol import ONLY_OUTPUT, Arrays, Backend, ModelInfo, Port
-from roboeval.policy.specs import overridden, resolve_spec
+from roboeval.policy.resetting import seeded_reset
+from roboeval.policy.specs import BUILD_KEYS, overridden, resolve_spec, without_unused
 from roboeval.policy.torch_files import ExportedModule, read_torch_file
-from roboeval.policy.torch_state import ModuleState, keeping_generators
+from roboeval.policy.torch_state import EvalMode, ModuleState, keeping_settings, to_numpy
 from roboeval.policy.torch_weights import count_values, load_weights
+
+log = logging.getLogger(__name__)
+
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 class TorchBackend(Backend):
-    """`close` leaves the module, torch's thread count and its generators as they were."""
+    """`close` leaves the module and torch's own settings as they were."""
 
     def __init__(
         self,
@@ -40,14 +46,18 @@ class TorchBackend(Backend):
         details |= _cuda_details(device) if device.type == "cuda" else {}
         self.info = ModelInfo("torch", str(device), _input_ports(module, spec), details=details)
         self._undo = ExitStack()
-        self._undo.enter_context(keeping_generators())
-        self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+        self._undo.enter_context(keeping_settings())
         torch.set_num_threads(threads or 1)
         # TorchScript keeps its attributes in C++, where only a copy can preserve them.
         self._script = copy.deepcopy(module) if isinstance(module, torch.jit.ScriptModule) else None
         self.module = self._script or module
         self._undo.callback(ModuleState(self.module).restore)
-        self.module.eval()
+        eval_mode = EvalMode()
+        self._undo.callback(eval_mode.restore)
+        eval_mode.apply(self.module)
+        for part in self.module.modules():  # Some are kept in plain lists, where `eval` can't see.
+            eval_mode.apply_within([v for k, v in vars(part).items() if k not in _MODULE_FIELDS])
+        self._reset = _own_reset(self.module, warn=True)
         self._state = ModuleState(self.module)
         self._generators = self._generator_states()
 
@@ -58,16 +68,29 @@ class TorchBackend(Backend):
 
     def predict(self, inputs: Mapping[str, torch.Tensor]) -> Arrays:
         with torch.no_grad():
-            outputs = self.forward(inputs)
+            # A sample that nothing uses would make the model seem random. A stateful one still
+            # draws it, so that its own draws are the same in either mode.
+            outputs = self.forward(inputs, None if self.spec.stateful else self.wanted)
         self._synchronise()
-        return {name: _to_numpy(outputs[name]) for name in self.wanted or outputs}
+        return {name: to_numpy(outputs[name]) for name in self.wanted or outputs}
 
-    def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def forward(
+        self, inputs: Mapping[str, torch.Tensor], wanted: list[str] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Batch first, in and out. Distributions are sampled unless `wanted` can do without."""
+        axes = BatchAxes.of(self.spec)
+        result = self._call(axes.to_model(inputs))
+        outputs = named_outputs(result, sample=not wanted)
+        if wanted and not outputs.keys() >= set(wanted):
+            outputs = named_outputs(result)
+        return axes.from_model(outputs)
+
+    def _call(self, inputs: dict[str, torch.Tensor]) -> Any:
         if self.spec.call == "dict":
-            return named_outputs(self.module(dict(inputs)))
+            return self.module(inputs)
         if self.spec.call == "positional" or (self.info.inputs is None and len(inputs) == 1):
-            return named_outputs(self.module(*inputs.values()))
-        return named_outputs(self.module(**inputs))
+            return self.module(*inputs.values())
+        return self.module(**inputs)
 
     def reset(self, seed: int) -> None:
         if self._script is None:
@@ -75,12 +98,10 @@ class TorchBackend(Backend):
         else:
             self.module = copy.deepcopy(self._script)
             self._state = ModuleState(self.module)
+            self._reset = _own_reset(self.module, warn=False)
         torch.manual_seed(seed)
-        own_reset = getattr(self.module, "reset", None)
-        if inspect.ismethod(own_reset) and set(needs := _required_parameters(own_reset)) <= {
-            "seed"
-        }:
-            own_reset(**dict.fromkeys(needs, seed))
+        if self._reset:
+            self._reset(seed)
         self._generators = self._generator_states()
 
     def holds_state(self) -> bool:
@@ -108,14 +129,18 @@ def load_torch(checkpoint: Checkpoint, config: RolloutConfig) -> TorchBackend:
     device, origin = choose_device(config.device), str(checkpoint.path)
     file = read_torch_file(checkpoint.path, config.trust_checkpoint)
     spec = resolve_spec(file.spec, config, checkpoint.path)
-    details = {"format": file.format}
+    details: dict[str, Any] = {"format": file.format}
     module = file.content
-    if not isinstance(module, torch.nn.Module):
+    if isinstance(module, torch.nn.Module):
+        spec = without_unused(spec, BUILD_KEYS, "a file that holds a whole model", config)
+    else:
         if spec.factory is None:
             stated = spec.model_dump(mode="json", exclude_defaults=True)
             raise NoFactoryError(origin, file.format, count_values(file.content), stated)
         module = _build(spec.factory, spec.factory_kwargs)
-        details["weights"] = load_weights(module, file.content, spec.weights, origin)
+        details["weights"], unused = load_weights(module, file.content, spec.weights, origin)
+        if unused:
+            details["unused"] = unused
     return TorchBackend(module.to(device), spec, device, config.threads, **details)
 
 
@@ -164,18 +189,19 @@ def _cuda_details(device: torch.device) -> dict[str, Any]:
     return {"gpu": name, "tf32_matmul": matmul, "tf32_convolution": convolution}
 
 
-def named_outputs(result: Any, name: str = "") -> dict[str, torch.Tensor]:
+def named_outputs(result: Any, name: str = "", sample: bool = True) -> dict[str, torch.Tensor]:
     """Tensors by key, field or position. Nested ones join with dots: `1.0`."""
     if isinstance(result, torch.Tensor):
         return {name or ONLY_OUTPUT: result}
     if isinstance(result, torch.distributions.Distribution):
         name = name or ONLY_OUTPUT
-        return {name: result.sample(), f"deterministic_{name}": _centre(result)}
+        drawn = {name: result.sample()} if sample else {}
+        return drawn | {f"deterministic_{name}": _centre(result)}
     result = result._asdict() if hasattr(result, "_asdict") else result
     parts = enumerate(result) if isinstance(result, list | tuple) else ()
     outputs: dict[str, torch.Tensor] = {}
     for key, part in result.items() if isinstance(result, Mapping) else parts:
-        outputs |= named_outputs(part, f"{name}.{key}" if name else str(key))
+        outputs |= named_outputs(part, f"{name}.{key}" if name else str(key), sample)
     return outputs
 
 
@@ -190,7 +216,7 @@ def _centre(distribution: Any) -> torch.Tensor:
 
 
 def _build(factory: str, kwargs: Mapping[str, Any]) -> torch.nn.Module:
-    with users_code(f"Building the model {factory}"), keeping_generators():
+    with users_code(f"Building the model {factory}"), keeping_settings():
         torch.manual_seed(0)  # What the constructor draws and doesn't save must not vary.
         module = load_object(factory)(**kwargs)
     if not isinstance(module, torch.nn.Module):
@@ -214,11 +240,25 @@ def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] |
     return {each.name: Port(required=each.default is each.empty) for each in parameters}
 
 
-def _required_parameters(function: Any) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.default is each.empty]
-
-
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    return tensor.numpy(force=True)
+def _own_reset(module: torch.nn.Module, warn: bool) -> Callable[[int], Any] | None:
+    reset = getattr(module, "reset", None)
+    if not callable(reset) or isinstance(reset, torch.nn.Module):  # A GRU's gate may be so named.
+        return None
+    if isinstance(reset, torch.ScriptMethod):
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        signature = inspect.Signature(
+            [
+                inspect.Parameter(a.name, kind, default=None if a.has_default_value() else empty)
+                for a in reset.schema.arguments[1:]  # type: ignore[attr-defined]
+            ]
+        )
+    else:
+        signature = inspect.signature(reset)
+    seeded = seeded_reset(reset, signature, follows_protocol=False)
+    if seeded is None and warn:
+        log.warning(
+            "The model's reset%s isn't called, as it can only be given `seed`. Its buffers and "
+            "attributes are still put back before each episode.",
+            signature,
+        )
+    return seeded

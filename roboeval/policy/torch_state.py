@@ -1,14 +1,24 @@
-"""Putting a torch module back as it was."""
+"""Borrowing torch and its modules, and putting them back as they were."""
 
 from __future__ import annotations
 
 import copy
+import functools
+import gc
+import inspect
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
+
+_SEARCH_DEPTH = 6
+_LONGEST_SEARCHED = 1000
+"""A longer collection is data, such as a replay buffer."""
 
 
 @contextmanager
@@ -20,6 +30,92 @@ def keeping_generators() -> Iterator[None]:
         if torch.backends.mps.is_available():
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield
+
+
+@contextmanager
+def keeping_settings() -> Iterator[None]:
+    """Put back torch's generators, thread count and grad mode."""
+    with keeping_generators(), ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        yield
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.numpy(force=True)
+
+
+class EvalMode:
+    """Puts modules in eval mode, and later gives each part the mode that it had."""
+
+    def __init__(self) -> None:
+        # Weak, as a policy may make a new module for each episode.
+        self._parts: weakref.WeakValueDictionary[int, torch.nn.Module]
+        self._parts = weakref.WeakValueDictionary()
+        self._was_training: dict[int, bool] = {}
+        self._switched: list[weakref.ref[torch.nn.Module]] = []
+
+    def apply(self, module: torch.nn.Module) -> None:
+        """Only once, so that a policy can still switch a module back on purpose."""
+        if id(module) in self._parts:
+            return
+        for part in module.modules():
+            # A frozen TorchScript module has no mode.
+            if id(part) not in self._parts and hasattr(part, "training"):
+                self._parts[id(part)], self._was_training[id(part)] = part, part.training
+        was_training = getattr(module, "training", False)
+        with suppress(NotImplementedError):  # An exported program's mode is fixed in its graph.
+            module.eval()
+            if was_training:
+                self._switched.append(weakref.ref(module))
+
+    def apply_within(self, holder: object) -> None:
+        """To the modules among an object's attributes, collections and closures."""
+        level, seen = [holder], set()
+        for _ in range(_SEARCH_DEPTH):
+            fresh = {id(each): each for each in level if id(each) not in seen}
+            seen |= fresh.keys()
+            for each in fresh.values():
+                if issubclass(type(each), torch.nn.Module):
+                    self.apply(each)  # type: ignore[arg-type]
+            level = [inner for each in fresh.values() for inner in _held_by(each)]
+
+    @contextmanager
+    def catching_calls(self) -> Iterator[None]:
+        """Apply to any module that this thread calls, wherever it is kept and whenever made."""
+        thread = threading.get_ident()
+
+        def before_call(module: torch.nn.Module, _: Any) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+                self.apply(module)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(before_call):
+            yield
+
+    def restore(self) -> None:
+        for reference in reversed(self._switched):
+            if (module := reference()) is not None:
+                module.train()  # A module's own `train` may do more, such as unmerge LoRA weights.
+        for key, part in self._parts.items():
+            part.training = self._was_training[key]
+
+
+def _held_by(value: Any) -> list[Any]:
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(value) <= _LONGEST_SEARCHED else []
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if inspect.isfunction(value):
+        cells = gc.get_referents(*value.__closure__ or ())
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*cells, *used, value.__defaults__]
+    return list(getattr(value, "__dict__", {}).values())
 
 
 class ModuleState:

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from roboeval import EnvSpec, PolicySpec, RoboevalError, rollout
 from roboeval.engine.schedule import Schedule
 from roboeval.policy.feeder import Feeder
+from roboeval.policy.fit import fit_inputs
+from roboeval.policy.protocol import ModelInfo, Port
 from tests.assets.models import Corners
 from tests.support import COUNTER, ECHO, SLIDER, Scripted, actions, write_onnx
 
@@ -118,3 +120,35 @@ def test_overriding_what_the_model_was_trained_with_warns():
         "The config overrides the checkpoint's own normalisation of 'obs'."
     ]
     assert actions(run)[0].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(("units", "expected"), [("env", [3, 9]), ("model", [1, 2])])
+def test_past_actions_are_in_the_units_asked_for(units, expected):
+    policy = Scripted(
+        lambda _: np.array([[1.0, 2.0]]),
+        inputs={"last": {"past_actions": "previous", "action_units": units}},
+        action={"normalize": {"mean": 1, "std": [2, 4]}},
+    )
+    rollout(policy, env=COUNTER, **ONCE)
+    assert [seen["last"][0].tolist() for seen in policy.seen[:2]] == [[0, 0], expected]
+
+
+@pytest.mark.parametrize("value", ["some text", "1 apple", ["a", 1], [[1], [1, 2]], {"a": 1}, []])
+def test_a_constant_that_is_not_numbers_gets_one_sentence(value):
+    with pytest.raises(RoboevalError) as caught:
+        rollout(Scripted(), env=COUNTER, policy={"inputs": {"x": {"constant": value}}}, **ONCE)
+    assert str(caught.value).endswith(f"give a finite number or a list of them, not {value!r}.")
+    assert "\n" not in str(caught.value)
+
+
+def test_a_mismatch_lists_every_key_and_camera():
+    env = EnvSpec(
+        state={"arm.joints": (3,)},
+        cameras=("arm.wrist",),
+        camera_sizes={"arm.wrist": (8, 6)},
+        action_dim=2,
+        control_hz=1,
+    )
+    flat = ModelInfo("onnx", "cpu", {"obs": Port((None, 147), "float32")})
+    with pytest.raises(RoboevalError, match=r"arm.joints\[3\]; cameras: arm.wrist at 8x6"):
+        fit_inputs(PolicySpec(), flat, env)

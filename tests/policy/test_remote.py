@@ -2,11 +2,19 @@
 
 import socket
 import subprocess
+import threading
+import time
 
+import msgpack
 import numpy as np
 import pytest
+from websockets.sync.server import serve
 
 from roboeval import RoboevalError, rollout
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import TimedOutError
+from roboeval.policy.checkpoint import Server
+from roboeval.policy.loading import open_policy
 from tests.support import ASSETS, CONFIGS, ROOT, actions
 
 SERVER_PYTHON = ROOT / ".venv-openpi/bin/python"
@@ -47,3 +55,50 @@ def test_no_server_is_bad_input(refused):
         unused.bind(("127.0.0.1", 0))
         address = f"ws://127.0.0.1:{unused.getsockname()[1]}"
         assert address in refused("rollout", "--ckpt", address, "--config", OPTIONS["config"])
+
+
+@pytest.fixture
+def busy_server():
+    """Makes a server that keeps its first handshake waiting, and then completes or drops it."""
+    servers = []
+
+    def start(busy_s, drops):
+        handshakes = []
+
+        def wait(connection, request):
+            handshakes.append(request)
+            if len(handshakes) == 1:
+                time.sleep(busy_s)
+                if drops:
+                    connection.socket.shutdown(socket.SHUT_RDWR)
+
+        def greet(connection):
+            connection.send(msgpack.packb({}))
+            list(connection)
+
+        servers.append(serve(greet, "127.0.0.1", 0, process_request=wait, open_timeout=None))
+        threading.Thread(target=servers[-1].serve_forever, daemon=True).start()
+        return Server(f"ws://127.0.0.1:{servers[-1].socket.getsockname()[1]}"), handshakes
+
+    yield start
+    for server in servers:
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("busy_s", "drops", "tries"), [(10.5, False, 1), (1.1, True, 2)])
+def test_a_busy_server_has_the_whole_timeout_to_connect(busy_server, busy_s, drops, tries):
+    server, handshakes = busy_server(busy_s, drops)
+    open_policy(server, RolloutConfig()).close()
+    assert len(handshakes) == tries
+
+
+def test_a_server_that_is_busy_for_longer_times_out(busy_server):
+    server, _ = busy_server(0.6, drops=False)
+    with pytest.raises(TimedOutError, match=r"timeout_s is 0\.2"):
+        open_policy(server, RolloutConfig(policy={"timeout_s": 0.2}))
+
+
+def test_a_server_has_no_back_end_to_choose(busy_server):
+    server, _ = busy_server(0, drops=False)
+    with pytest.raises(RoboevalError, match="--backend onnx can't run a policy server"):
+        open_policy(server, RolloutConfig(backend="onnx"))
