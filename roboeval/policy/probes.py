@@ -47,21 +47,23 @@ def _batching_problem(policy: Backend, inputs: Arrays, size: int) -> str | None:
     other = _unlike(inputs)
     try:
         alone = [predict(policy, inputs), predict(policy, other)]
-        mixed = predict(policy, _joined([inputs, *[other] * (size - 1)]))
-        uniform = [predict(policy, _joined([each] * size)) for each in (inputs, other)]
+        pair, *twins = (
+            predict(policy, _joined(rows)) for rows in ([inputs, other], [inputs] * 2, [other] * 2)
+        )
+        full = predict(policy, _joined([inputs, *[other] * (size - 1)]))
     except Exception as error:  # Whatever the model raises.
         return f"fails on a batch of {size} ({first_line(error)})"
-    for name, batch in mixed.items():
+    for name, batch in full.items():
         if batch.shape != (size, *alone[0][name].shape[1:]):
-            return f"gives '{name}' the shape {list(batch.shape)} for a batch of {size}"
-        ends, scale = batch[[0, -1]], _magnitude(batch)
+            return f"answers differently in a batch of {size} ('{name}' is {list(batch.shape)})"
+        scale = _magnitude(batch)
         # A GPU chooses other kernels for another batch size, so this comparison is loose.
         singly = np.concatenate([each[name] for each in alone])
-        if not np.allclose(ends, singly, 0, 2e-2 * scale, equal_nan=True):
+        if not np.allclose(batch[[0, -1]], singly, 0, 2e-2 * scale, equal_nan=True):
             return "answers differently in a batch"
-        # At one size the kernels are the same, and only the other rows have changed.
-        among_equals = np.stack([uniform[0][name][0], uniform[1][name][-1]])
-        if not np.allclose(ends, among_equals, 0, 1e-5 * scale, equal_nan=True):
+        # At one size the kernels are the same, and only the other row has changed.
+        beside_twin = np.stack([twins[0][name][0], twins[1][name][-1]])
+        if not np.allclose(pair[name], beside_twin, 0, 1e-5 * scale, equal_nan=True):
             return "answers differently in a batch, where one row depends on the others"
     return None
 

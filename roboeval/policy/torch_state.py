@@ -72,7 +72,8 @@ class EvalMode:
 
     def apply_within(self, holder: object) -> None:
         """To the modules among an object's attributes, collections and closures."""
-        level, seen = [holder], set()
+        level = [holder]
+        seen: set[int] = set()
         for _ in range(_SEARCH_DEPTH):
             fresh = {id(each): each for each in level if id(each) not in seen}
             seen |= fresh.keys()
