@@ -35,8 +35,8 @@ def command(
     """
     from roboeval.cli.parity_text import describe_export
     from roboeval.engine.request import make_request
-    from roboeval.export.exporting import export
-    from roboeval.export.verdict import Tolerance
+    from roboeval.export.onnx_export import export
+    from roboeval.export.results import Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}

@@ -36,8 +36,8 @@ def command(
     from roboeval.cli.parity_text import describe_parity
     from roboeval.engine.request import make_request
     from roboeval.export.parity import check_parity
-    from roboeval.export.subject import open_subject
-    from roboeval.export.verdict import Tolerance
+    from roboeval.export.reference import open_reference
+    from roboeval.export.results import Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
@@ -45,9 +45,9 @@ def command(
     first = make_request(a, config, options | {"device": device_a})
     second = make_request(b, config, options | {"device": device_b})
     try:
-        with open_subject(first) as subject:
+        with open_reference(first) as reference:
             tolerance = Tolerance(atol, rtol)
-            parity = check_parity(subject, subject.rows(), second, tolerance, episodes, margin)
+            parity = check_parity(reference, reference.rows(), second, tolerance, episodes, margin)
     except TrainingModeError as error:
         raise ExportError(str(error)) from None
     print(parity.model_dump_json(indent=2) if json else describe_parity(parity))

@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from roboeval.analysis.tables import mean_ms, verdicts
 from roboeval.cli.printing import short_path
-from roboeval.export.findings import ClosedLoop, Export, OutputError, Parity, Side
+from roboeval.export.results import ClosedLoop, Export, OutputError, Parity, Side
 from roboeval.messages import printable
 
 
@@ -34,7 +34,7 @@ def describe_parity(parity: Parity) -> str:
     if parity.open_loop:
         blocks.append(_open_loop(parity.open_loop))
     if parity.closed_loop:
-        blocks.append(f"{_scores(parity.closed_loop)}\n{_partings(parity.closed_loop)}")
+        blocks.append(f"{_scores(parity.closed_loop)}\n{_divergence(parity.closed_loop)}")
         if parity.margin is not None or not parity.scores_agree:
             verdict = verdicts(parity.closed_loop.comparison)[0]
             blocks.append(f"{verdict.headline}: {verdict.details[0]}")
@@ -98,7 +98,7 @@ def _scores(closed_loop: ClosedLoop) -> str:
     return tabulate(rows, "keys", floatfmt=("", "", ".6g", ".3f"), missingval="-")
 
 
-def _partings(closed_loop: ClosedLoop) -> str:
+def _divergence(closed_loop: ClosedLoop) -> str:
     episodes = len(closed_loop.first_parting_step)
     steps = [step for step in closed_loop.first_parting_step.values() if step is not None]
     if not steps:

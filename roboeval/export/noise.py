@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from roboeval.export.subject import NOISE_PREFIX, with_noise_inputs
+from roboeval.export.reference import NOISE_PREFIX, with_noise_inputs
 from roboeval.policy.protocol import Arrays, Backend, Port
 from roboeval.policy.torch_backend import TorchBackend
 

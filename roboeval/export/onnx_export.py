@@ -1,4 +1,4 @@
-"""Writing a torch policy as one ONNX file that describes itself."""
+"""Exporting a torch policy as one ONNX file that carries its own spec."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import io
 import logging
 import math
+import os
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +17,23 @@ import numpy as np
 import onnx
 import torch
 
-from roboeval.config.policy_spec import SPEC_KEY
-from roboeval.errors import CheckpointError, ExportError
+from roboeval.config.policy_spec import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
+from roboeval.engine.request import Request
+from roboeval.errors import CheckpointError, ConfigError, ExportError
 from roboeval.export.noise import forward_with_noise, noise_shapes
-from roboeval.export.portable_spec import left_to_spec, output_names, portable_spec
-from roboeval.export.subject import Subject, model_errors
+from roboeval.export.parity import check_margin_testable, check_parity
+from roboeval.export.reference import (
+    ReferenceModel,
+    model_errors,
+    open_reference,
+    with_noise_inputs,
+)
+from roboeval.export.results import Export, Tolerance
 from roboeval.messages import first_line, suggest
 from roboeval.policy.actions import is_scores
+from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.onnx_backend import RECIPE_KEY, SOURCE_HASH_KEY, recipe
+from roboeval.policy.protocol import ONLY_OUTPUT
 from roboeval.policy.torch_backend import TorchBackend
 
 log = logging.getLogger(__name__)
@@ -32,6 +43,46 @@ _MAX_BYTES = 2**31 - 2**24
 """Protobuf's limit for one file, less room for the graph."""
 
 _Example = tuple[torch.Tensor, ...]
+
+
+def export(
+    request: Request,
+    out: Path,
+    tolerance: Tolerance | None,
+    episodes: int,
+    margin: float | None,
+    optimize: bool,
+) -> Export:
+    """With no `tolerance` the file isn't checked. If the check fails, `out` isn't written."""
+    out = Path(os.path.abspath(out))
+    if out.suffix != ".onnx":
+        raise ConfigError(f"The file's name must end in .onnx, unlike {out}.")
+    if os.path.lexists(out):
+        raise ConfigError(f"{out} already exists. Remove it, or choose another name.")
+    if margin is not None and tolerance is None:
+        raise ConfigError("--margin is part of the parity check. Drop it, or --no-parity.")
+    nearest = next(folder for folder in out.parents if folder.exists())
+    with (
+        open_reference(request) as reference,
+        tempfile.TemporaryDirectory(prefix=".exporting-", dir=nearest) as scratch,
+    ):
+        check_margin_testable(margin, reference, episodes)
+        log.info("gathering inputs")
+        rows, draft, parity = reference.rows(), Path(scratch, out.name), None
+        steps = _write_onnx(reference, rows, draft, optimize)
+        if tolerance:
+            # The file must stand on its own spec.
+            alone = {"policy": PolicySpec(), "backend": None, "ckpt": str(draft), "device": "cpu"}
+            config = request.config.model_copy(update=alone)
+            parity = check_parity(
+                reference, rows, Request(Checkpoint(draft), config), tolerance, episodes, margin
+            )
+            parity = parity.model_copy(update={"b": parity.b.model_copy(update={"path": str(out)})})
+        written = parity is None or parity.passed
+        if written:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(out)
+    return Export(path=str(out), written=written, left_to_spec=steps, parity=parity)
 
 
 class _Flat(torch.nn.Module):
@@ -46,13 +97,13 @@ class _Flat(torch.nn.Module):
         return tuple(forward_with_noise(self._policy, named).values())
 
 
-def write_onnx(
-    subject: Subject, rows: Mapping[str, np.ndarray], out: Path, optimize: bool
+def _write_onnx(
+    reference: ReferenceModel, rows: Mapping[str, np.ndarray], out: Path, optimize: bool
 ) -> list[str]:
     """Write the model and its spec to `out`, and return what the graph leaves to the spec."""
-    policy = subject.policy
+    policy = reference.policy
     if not isinstance(policy, TorchBackend):
-        raise CheckpointError(f"{subject.checkpoint.reference} isn't a torch model to export.")
+        raise CheckpointError(f"{reference.checkpoint.reference} isn't a torch model to export.")
     if sum(each.nbytes for each in policy.module.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
     with model_errors("The model fails on a batch of 1"):
@@ -77,11 +128,11 @@ def write_onnx(
         raise CheckpointError(
             f"The model has no output '{unknown[0]}'. {suggest(unknown[0], outputs)}"
         )
-    names = output_names(list(outputs), policy.spec, example)
+    names = _output_names(list(outputs), policy.spec, example)
     model = _convert(policy, tensors, list(names.values()), optimize)
-    spec = portable_spec(subject, names, noise)
+    spec = _portable_spec(reference, names, noise)
     origin = {
-        SOURCE_HASH_KEY: subject.checkpoint.sha256(),
+        SOURCE_HASH_KEY: reference.checkpoint.sha256(),
         RECIPE_KEY: " ".join(sorted(recipe(policy.spec))),
     }
     onnx.helper.set_model_props(
@@ -89,7 +140,9 @@ def write_onnx(
     )
     _save(model, out)
     width = sum(torch.atleast_1d(outputs[name][0]).shape[-1] for name in policy.spec.action.chosen)
-    return left_to_spec(spec, subject.rig is not None and is_scores(width, subject.rig.env.spec))
+    return _left_to_spec(
+        spec, reference.rig is not None and is_scores(width, reference.rig.env.spec)
+    )
 
 
 def _keeps_state(policy: TorchBackend, rows: Mapping[str, np.ndarray]) -> bool:
@@ -184,3 +237,84 @@ def _tracing() -> Iterator[None]:
         distribution.set_default_validate_args(validating)
         for each, level in zip(loggers, levels, strict=True):
             each.setLevel(level)
+
+
+def _output_names(own: list[str], spec: PolicySpec, inputs: Mapping[str, Any]) -> dict[str, str]:
+    """The actions get the usual names. In ONNX no output can share an input's name."""
+    names = {name: name for name in own}
+    action = spec.action
+    if len(action.output) == 1 and not {ONLY_OUTPUT} & (inputs.keys() | names.keys()):
+        names[action.output[0]] = ONLY_OUTPUT
+        names |= dict.fromkeys(action.deterministic_output, f"deterministic_{ONLY_OUTPUT}")
+    return {old: f"{new}_out" if new in inputs else new for old, new in names.items()}
+
+
+def _portable_spec(
+    reference: ReferenceModel, outputs: Mapping[str, str], noise: Mapping[str, tuple[int, ...]]
+) -> PolicySpec:
+    """The spec as it was run, without what only torch needs, or only this machine has."""
+    spec, config = reference.policy.spec, reference.config
+    inputs = {
+        name: each.model_copy(update={"previous_output": outputs.get(each.previous_output or "")})
+        for name, each in spec.inputs.items()
+    }
+    renamed = {
+        key: tuple(outputs[name] for name in getattr(spec.action, key))
+        for key in ("output", "deterministic_output")
+    }
+    samples = spec.action.deterministic is False
+    env = config.env or spec.env or ""
+    portable = PolicySpec(
+        env=env if env and ":" not in env else None,
+        control_hz=spec.control_hz,
+        horizon=spec.horizon,
+        action_steps=config.action_steps or spec.action_steps,
+        ensemble_decay=config.ensemble_decay if reference.rig else spec.ensemble_decay,
+        inputs=inputs,
+        action=spec.action.model_copy(
+            update={**renamed, "deterministic": False if samples else None}
+        ),
+    )
+    return with_noise_inputs(portable, noise)
+
+
+def _left_to_spec(spec: PolicySpec, gives_scores: bool) -> list[str]:
+    """What a spec does around its graph: a line for each input, and one for the actions.
+
+    Args:
+        gives_scores: Whether the graph scores discrete options, rather than choosing one.
+    """
+    lines = [f"{name}: {_input_steps(each)}" for name, each in spec.inputs.items()]
+    action = spec.action
+    steps = _settings(action, exclude={"output", "deterministic_output", "deterministic"})
+    if gives_scores:
+        steps.append("sample an option" if action.deterministic is False else "take the argmax")
+    if spec.action_steps and (spec.horizon or 1) > 1:
+        steps.append(f"run {spec.action_steps} of the {spec.horizon} rows before the next call")
+    if spec.ensemble_decay is not None:
+        steps.append(f"ensemble_decay {spec.ensemble_decay:g}")
+    chosen = action.output if action.deterministic is False else action.deterministic_output
+    if steps or action.deterministic_output:
+        names = ", ".join(chosen or action.output) or "actions"
+        lines.append(f"{names}: {', '.join(steps) or 'the output to act on'}")
+    return lines
+
+
+def _input_steps(spec: InputSpec) -> str:
+    steps = _settings(spec, exclude={"join", "shape", "dtype", "layout", "pixel_max"})
+    if spec.join:
+        steps.insert(0, f"join ({'; '.join(map(_input_steps, spec.join))})")
+    if spec.cameras:
+        as_bytes = spec.dtype == "uint8"
+        steps.append(f"{spec.layout} pixels from 0 to {255 if as_bytes else spec.pixel_max:g}")
+    return ", ".join(steps) or "as it is"
+
+
+def _settings(part: InputSpec | ActionSpec, exclude: set[str]) -> list[str]:
+    """Each key that isn't at its default, in the order of use, with its value if that is short."""
+    settings = []
+    for key, value in part.model_dump(mode="json", exclude_defaults=True, exclude=exclude).items():
+        shown = str(value).replace("'", "")
+        named_only = value is True or isinstance(value, dict) or len(shown) > 60
+        settings.append(key if named_only else f"{key} {shown}")
+    return settings

@@ -1,22 +1,111 @@
-"""Giving two models the same inputs."""
+"""The open-loop check: two models' outputs for the same inputs."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from roboeval.config.policy_spec import PolicySpec
 from roboeval.errors import ExportError
-from roboeval.export.probed_model import ProbedModel
-from roboeval.export.subject import NOISE_PREFIX, Subject, is_mask, model_errors
-from roboeval.export.verdict import (
-    BATCH_SIZES,
-    SIDES,
-    OutputPair,
-    Results,
-    Tolerance,
-    Verdict,
-    judge,
-    non_finite,
-    without_padding,
+from roboeval.export.reference import (
+    NOISE_PREFIX,
+    ROWS,
+    ReferenceModel,
+    is_mask,
+    model_errors,
+    row_count,
 )
+from roboeval.export.results import SIDES, Findings, OutputError, Tolerance
+from roboeval.messages import listed
 from roboeval.policy.protocol import Arrays, Backend, Port
+
+if TYPE_CHECKING:
+    from roboeval.policy.torch_backend import TorchBackend
+
+
+_BATCH_SIZES = (1, 4)
+
+
+_Outputs = dict[int, list[dict[str, np.ndarray]]]
+"""By batch size, each side's outputs for all the rows."""
+
+
+class _OutputPair(NamedTuple):
+    """The two models' names for one output."""
+
+    a: str
+    b: str
+
+    @property
+    def name(self) -> str:
+        return self.a if self.a == self.b else f"{self.a} / {self.b}"
+
+    def values(self, sides: Sequence[Arrays]) -> list[np.ndarray]:
+        return [sides[0][self.a], sides[1][self.b]]
+
+
+class _OpenLoopModel:
+    """It is fed by the first side's names, and given shared noise where it can take it."""
+
+    def __init__(self, policy: Backend, names: Mapping[str, str], rows: Arrays) -> None:
+        self.policy, self._names = policy, names
+        self._torch = cast("TorchBackend", policy) if policy.info.backend == "torch" else None
+        policy.wanted = None
+        ports = (policy.info.inputs or {}).values()
+        self.fixed_batch = next((p.shape[0] for p in ports if p.shape and p.shape[0]), None)
+        self.noise = self._noise_shapes(rows)
+
+    def use_own_noise(self) -> None:
+        """Only torch can. A graph's noise inputs have to be fed."""
+        if self._torch:
+            self.noise = {}
+
+    def run(self, rows: Arrays, batch_size: int, seed: int = 0) -> dict[str, np.ndarray]:
+        count, feed = row_count(rows), self._renamed(rows)
+        for position, (name, shape) in enumerate(self.noise.items()):
+            rng = np.random.default_rng(position)
+            feed[name] = rng.standard_normal((count, *shape), np.float32)
+        parts, policy = [], with_fed_noise(self.policy, self.noise)
+        for start in range(0, count, batch_size):
+            policy.reset(seed + start)
+            batch = {name: value[start : start + batch_size].copy() for name, value in feed.items()}
+            outputs = policy.predict(policy.to_device(batch))
+            parts.append({name: np.array(value) for name, value in outputs.items()})
+        return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
+
+    def random_outputs(self, rows: Arrays) -> set[str]:
+        """Those that still depend on randomness of the model's own."""
+        few = {name: value[:4] for name, value in rows.items()}
+        first, second = (self.run(few, self.fixed_batch or 1, seed) for seed in (0, 100))
+        varying = {
+            n for n in first if not np.allclose(first[n], second[n], 1e-5, 1e-6, equal_nan=True)
+        }
+        return varying | set(getattr(self.policy, "random_outputs", ()))
+
+    def _renamed(self, rows: Arrays) -> dict[str, np.ndarray]:
+        return {own: rows[name] for name, own in self._names.items()}
+
+    def _noise_shapes(self, rows: Arrays) -> dict[str, tuple[int, ...]]:
+        if self._torch:
+            from roboeval.export.noise import noise_shapes
+
+            return noise_shapes(self._torch, self._renamed(rows))
+        return {
+            name: tuple(axis or 1 for axis in (port.shape or ())[1:])
+            for name, port in (self.policy.info.inputs or {}).items()
+            if name.startswith(NOISE_PREFIX)
+        }
+
+
+def with_fed_noise(policy: Backend, shapes: Mapping[str, tuple[int, ...]]) -> Backend:
+    """The model, taking its random draws as inputs of these shapes. A graph already does."""
+    if not shapes or policy.info.backend != "torch":
+        return policy
+    from roboeval.export.noise import NoiseFedModel
+
+    return NoiseFedModel(cast("TorchBackend", policy), shapes)
 
 
 def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
@@ -32,16 +121,16 @@ def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
     return {own[0]: needed[0]} if len(own) == len(needed) == 1 else None
 
 
-def compare_outputs(a: Subject, b: Backend, rows: Arrays, tolerance: Tolerance) -> Verdict:
-    verdict = Verdict()
-    names = _check_inputs(rows, b, verdict)
+def compare_outputs(a: ReferenceModel, b: Backend, rows: Arrays, tolerance: Tolerance) -> Findings:
+    findings = Findings()
+    names = _check_inputs(rows, b, findings)
     if names is None:
-        return verdict
+        return findings
     try:
-        _compare(a.policy, b, names, rows, tolerance, verdict)
+        _compare(a.policy, b, names, rows, tolerance, findings)
     except ExportError as error:  # A model that can't run is a finding.
-        verdict.failures.append(str(error))
-    return verdict
+        findings.failures.append(str(error))
+    return findings
 
 
 def _compare(
@@ -50,47 +139,49 @@ def _compare(
     names: dict[str, str],
     rows: Arrays,
     tolerance: Tolerance,
-    verdict: Verdict,
+    findings: Findings,
 ) -> None:
     models = []
     for side, policy, own in zip(SIDES, (a, b), ({n: n for n in names}, names), strict=True):
         with model_errors(f"The {side} model fails"):
-            models.append(ProbedModel(policy, own, rows))
+            models.append(_OpenLoopModel(policy, own, rows))
     if models[0].noise == models[1].noise:
-        verdict.shared_noise = models[0].noise
+        findings.shared_noise = models[0].noise
     else:
         for model in models:
             model.use_own_noise()
-    if results := _run_all(models, rows, verdict):
-        pairs = _comparable_outputs(models, results, rows, verdict)
-        results = without_padding(results, a.spec, rows, verdict)
+    if results := _run_all(models, rows, findings):
+        pairs = _comparable_outputs(models, results, rows, findings)
+        results = _without_padding(results, a.spec, rows, findings)
         for pair in pairs:
-            judge(pair, results, tolerance, verdict)
+            _compare_output(pair, results, tolerance, findings)
 
 
-def _check_inputs(rows: Arrays, b: Backend, verdict: Verdict) -> dict[str, str] | None:
+def _check_inputs(rows: Arrays, b: Backend, findings: Findings) -> dict[str, str] | None:
     names, ports = input_names(list(rows), b), b.info.inputs or {}
     if names is None:
-        verdict.failures.append(f"The inputs differ: {', '.join(rows)} against {', '.join(ports)}.")
+        findings.failures.append(
+            f"The inputs differ: {', '.join(rows)} against {', '.join(ports)}."
+        )
         return None
     for ours, theirs in names.items():
         if ours != theirs:
-            verdict.notes.append(f"The input '{ours}' is called '{theirs}' in the second.")
+            findings.notes.append(f"The input '{ours}' is called '{theirs}' in the second.")
         port = ports.get(theirs, Port())
         batch = port.shape[0] if port.shape else None
         given = Port((batch, *rows[ours].shape[1:]), rows[ours].dtype.name)
         if not port.accepts(given):
-            verdict.failures.append(f"The input '{ours}' is {given} against {port}.")
-    return None if verdict.failures else names
+            findings.failures.append(f"The input '{ours}' is {given} against {port}.")
+    return None if findings.failures else names
 
 
-def _run_all(models: list[ProbedModel], rows: Arrays, verdict: Verdict) -> Results:
+def _run_all(models: list[_OpenLoopModel], rows: Arrays, findings: Findings) -> _Outputs:
     fixed = next((model.fixed_batch for model in models if model.fixed_batch), None)
     runs_alone = any(model.policy.spec.stateful and not model.noise for model in models)
-    sizes = (fixed,) if fixed else BATCH_SIZES
+    sizes = (fixed,) if fixed else _BATCH_SIZES
     if fixed:
-        verdict.notes.append(f"A model's batch is fixed at {fixed}, so no other size was tried.")
-    results: Results = {}
+        findings.notes.append(f"A model's batch is fixed at {fixed}, so no other size was tried.")
+    results: _Outputs = {}
     for size in sizes:
         outputs = []
         try:
@@ -99,47 +190,49 @@ def _run_all(models: list[ProbedModel], rows: Arrays, verdict: Verdict) -> Resul
                     outputs.append(model.run(rows, size))
         except ExportError as error:
             expected = runs_alone and size > 1 and not fixed
-            (verdict.notes if expected else verdict.failures).append(str(error))
+            (findings.notes if expected else findings.failures).append(str(error))
         else:
             results[size] = outputs
     return results
 
 
 def _comparable_outputs(
-    models: list[ProbedModel], results: Results, rows: Arrays, verdict: Verdict
-) -> list[OutputPair]:
+    models: list[_OpenLoopModel], results: _Outputs, rows: Arrays, findings: Findings
+) -> list[_OutputPair]:
     """Those that chance plays no part in. All of them must be finite."""
     (first, second), outputs = models, results[min(results)]
     spec, unshared_noise = first.policy.spec, first.noise != second.noise
-    if verdict.shared_noise:
-        verdict.notes.append("Both models were given the same sampling noise.")
+    if findings.shared_noise:
+        findings.notes.append("Both models were given the same sampling noise.")
     with model_errors("The first model fails"):
         random_a = first.random_outputs(rows)
     with model_errors("The second model fails"):
         random_b = second.random_outputs(rows)
     masks = {name: value for name, value in rows.items() if is_mask(name, spec.inputs.get(name))}
     comparable, covers_actions = [], False
-    for pair in _pair_outputs(outputs[0], outputs[1], [first.policy, second.policy], verdict):
-        if fault := non_finite(pair.name, pair.values(outputs), masks):
-            verdict.failures.append(fault)
-        steady = pair.a in spec.action.deterministic_output or pair.a.startswith("deterministic_")
-        if pair.a in random_a or pair.b in random_b or (unshared_noise and not steady):
-            verdict.notes.append(
+    for pair in _pair_outputs(outputs[0], outputs[1], [first.policy, second.policy], findings):
+        if fault := _non_finite(pair.name, pair.values(outputs), masks):
+            findings.failures.append(fault)
+        deterministic = pair.a in spec.action.deterministic_output or pair.a.startswith(
+            "deterministic_"
+        )
+        if pair.a in random_a or pair.b in random_b or (unshared_noise and not deterministic):
+            findings.notes.append(
                 f"'{pair.name}' is sampled with noise that can't be shared, so it is left out."
             )
         else:
             comparable.append(pair)
-            covers_actions |= steady or pair.a in spec.action.output
+            covers_actions |= deterministic or pair.a in spec.action.output
     # Beside sampled actions, a value estimate or a version number proves nothing about them.
     samples = random_a or random_b or unshared_noise
-    if not (covers_actions if samples else comparable) and not verdict.failures:
-        verdict.failures.append("There is no deterministic output to compare.")
+    if not (covers_actions if samples else comparable) and not findings.failures:
+        findings.failures.append("There is no deterministic output to compare.")
     return comparable
 
 
 def _pair_outputs(
-    a: Arrays, b: Arrays, policies: list[Backend], verdict: Verdict
-) -> list[OutputPair]:
+    a: Arrays, b: Arrays, policies: list[Backend], findings: Findings
+) -> list[_OutputPair]:
     """By their part in the spec, else by name, else by position."""
     pairs = {name: name for name in a if name in b}
     actions = [policy.spec.action for policy in policies]
@@ -151,5 +244,83 @@ def _pair_outputs(
     if len(only_a) == len(only_b):
         pairs |= zip(only_a, only_b, strict=True)
     else:
-        verdict.failures.append(f"The outputs differ: {', '.join(a)} against {', '.join(b)}.")
-    return [OutputPair(name, pairs[name]) for name in a if name in pairs]
+        findings.failures.append(f"The outputs differ: {', '.join(a)} against {', '.join(b)}.")
+    return [_OutputPair(name, pairs[name]) for name in a if name in pairs]
+
+
+def _without_padding(
+    results: _Outputs, spec: PolicySpec, rows: Arrays, findings: Findings
+) -> _Outputs:
+    """A sequence model answers at every position, and at a padded one the answer is undefined."""
+    masks = [rows[name] != each.offset for name, each in spec.inputs.items() if each.padding_mask]
+    if not masks or spec.action.first_row != -1 or masks[0].ndim != 2:
+        return results
+    findings.notes.append("Outputs at padded positions must be finite, but needn't agree.")
+    real = masks[0]
+
+    def blanked(values: np.ndarray) -> np.ndarray:
+        if values.ndim != 3 or values.shape[1] % real.shape[1] or len(values) != len(real):
+            return values
+        keep = np.repeat(real, values.shape[1] // real.shape[1], axis=1)[..., None]
+        return np.where(keep | ~np.isfinite(values), values, 0)
+
+    return {
+        size: [{name: blanked(values) for name, values in side.items()} for side in sides]
+        for size, sides in results.items()
+    }
+
+
+def _non_finite(name: str, values: list[np.ndarray], masks: Arrays) -> str | None:
+    bad = [np.flatnonzero(~np.isfinite(each).reshape(len(each), -1).all(axis=1)) for each in values]
+    sides = [side for side, rows in zip(SIDES, bad, strict=True) if len(rows)]
+    if not sides:
+        return None
+    rows = sorted({*bad[0].tolist(), *bad[1].tolist()})
+    where = "both models" if len(sides) == 2 else f"the {sides[0]} model only"
+    said = f"'{name}' isn't finite in {where}, in rows {listed(rows, ROWS)}."
+    for mask_name, mask in masks.items():
+        empty = [row for row in rows if row < len(mask) and not mask[row].any()]
+        which = f"rows {listed(empty, ROWS)}" if empty else "none of them"
+        said += f" '{mask_name}' is empty in {which}."
+    return said
+
+
+def _measure(
+    name: str, size: int, a: np.ndarray, b: np.ndarray, tolerance: Tolerance
+) -> OutputError:
+    found: dict[str, Any] = dict.fromkeys(("max_abs_error", "max_rel_error", "where"))
+    comparable = a.shape == b.shape and np.isfinite(a).all() and np.isfinite(b).all()
+    if comparable and a.size:
+        gaps = np.abs(a.astype(float) - b)
+        found = {
+            "max_abs_error": gaps.max(),
+            # Against values near zero, any rounding would look enormous.
+            "max_rel_error": (gaps / np.maximum(np.abs(a.astype(float)), 1e-3)).max(),
+            "where": [int(index) for index in np.unravel_index(gaps.argmax(), gaps.shape)],
+        }
+    passed = bool(comparable and not tolerance.exceeded(a, b).any())
+    return OutputError(output=name, batch_size=size, shape=a.shape, passed=passed, **found)
+
+
+def _compare_output(
+    pair: _OutputPair, results: _Outputs, tolerance: Tolerance, findings: Findings
+) -> None:
+    name, errors = pair.name, []
+    by_size = {size: pair.values(sides) for size, sides in results.items()}
+    for size, (a, b) in by_size.items():
+        errors.append(_measure(name, size, a, b, tolerance))
+        if a.shape != b.shape:
+            shapes = f"{list(a.shape)} against {list(b.shape)}"
+            findings.failures.append(f"'{name}' has the shape {shapes}, in batches of {size}.")
+    findings.errors += errors
+    if gaps := [e.max_abs_error for e in errors if not e.passed and e.max_abs_error is not None]:
+        findings.failures.append(f"'{name}' differs by up to {max(gaps):.3g}.")
+    if len(by_size) < len(_BATCH_SIZES):
+        return
+    for side, alone, together in zip(SIDES, *by_size.values(), strict=True):
+        comparable = alone.shape == together.shape and np.isfinite(alone).all()
+        if comparable and tolerance.exceeded(alone, together).any():
+            findings.failures.append(
+                f"In the {side} model, a row of '{name}' depends on the rest of its batch. "
+                "Is batch norm in training mode?"
+            )

@@ -1,45 +1,66 @@
-"""Are two checkpoints the same policy?"""
+"""The parity check: whether two checkpoints are the same policy, on inputs and in episodes."""
 
 from __future__ import annotations
 
 import logging
+import math
+import tempfile
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from roboeval.analysis.comparison import check_margin
+import numpy as np
+
+from roboeval.analysis.comparison import check_margin, compare_runs
+from roboeval.analysis.results import Comparison
+from roboeval.analysis.tables import margin_sentence
 from roboeval.config.policy_spec import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.crew import Crew
 from roboeval.engine.request import Request
-from roboeval.errors import ConfigError
-from roboeval.export.closed_loop import compare_episodes
-from roboeval.export.findings import Parity, Side
-from roboeval.export.open_loop import compare_outputs, input_names
-from roboeval.export.subject import Subject, row_count, with_noise_inputs
-from roboeval.export.verdict import Tolerance, Verdict
+from roboeval.engine.runner import run_request
+from roboeval.errors import ConfigError, ExportError, RunFailedError
+from roboeval.export.open_loop import compare_outputs, input_names, with_fed_noise
+from roboeval.export.reference import ReferenceModel, row_count, with_noise_inputs
+from roboeval.export.results import SIDES, ClosedLoop, Findings, Parity, Side, Tolerance
+from roboeval.messages import counted, listed
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inspection import count_parameters
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Arrays, Backend, Port
+from roboeval.store import layout
+from roboeval.store.episode import Episode, read_trajectory
+from roboeval.store.manifest import CheckpointRecord
+from roboeval.store.run import Run
 
 log = logging.getLogger(__name__)
 
 _MODEL_KEYS = ("ckpt", "policy", "backend", "device", "trust_checkpoint")
 """The options that say which model is loaded. All others are the first model's, for both."""
+_NEGLIGIBLE_REWARD = 1e-3
+"""As a share of the reward. Rounding can shift every episode the same way, by next to nothing."""
+_IN_THIS_PROCESS = {"workers": 1, "ray": None, "episode_timeout": None, "resume": None}
 
 
-def check_margin_testable(margin: float | None, subject: Subject, episodes: int) -> None:
+def check_margin_testable(margin: float | None, reference: ReferenceModel, episodes: int) -> None:
     """Refuse a margin where no episodes can run to answer it."""
     if margin is None:
         return
     check_margin(margin)
     if not episodes:
         raise ConfigError("--margin compares scores, so it needs --episodes above 0.")
-    if subject.rig is None:
+    if reference.rig is None:
         raise ConfigError("--margin compares scores, so it needs an environment. Give --env.")
 
 
 def check_parity(
-    a: Subject, rows: Arrays, b: Request, tolerance: Tolerance, episodes: int, margin: float | None
+    a: ReferenceModel,
+    rows: Arrays,
+    b: Request,
+    tolerance: Tolerance,
+    episodes: int,
+    margin: float | None,
 ) -> Parity:
     checkpoint = b.source
     if not isinstance(checkpoint, Checkpoint):
@@ -48,23 +69,23 @@ def check_parity(
     config = a.config.model_copy(update={key: getattr(b.config, key) for key in _MODEL_KEYS})
     log.info("giving both models the same %d inputs", row_count(rows))
     with closing(open_policy(checkpoint, config)) as policy:
-        verdict = compare_outputs(a, policy, rows, tolerance)
+        findings = compare_outputs(a, policy, rows, tolerance)
         sides = _side(a.policy, a.checkpoint), _side(policy, checkpoint)
-        config = _with_spec(config, a, policy, verdict)
-    _compare_sizes(*sides, verdict)
+        config = _with_spec(config, a, policy, findings)
+    _compare_sizes(*sides, findings)
     closed_loop = scores_agree = within_margin = None
     if a.rig is None:
-        verdict.notes.append("There is no environment, so no episodes were run. Give --env.")
-    elif episodes and verdict.all_measured:
+        findings.notes.append("There is no environment, so no episodes were run. Give --env.")
+    elif episodes and findings.all_measured:
         models = [(a.checkpoint, a.config), (checkpoint, config)]
-        closed_loop = compare_episodes(models, episodes, tolerance, margin, verdict)
+        closed_loop = _compare_episodes(models, episodes, tolerance, margin, findings)
         pair = closed_loop.comparison.pairs[0]
         scores_agree = not (closed_loop.differing_seeds or pair.withheld)
         within_margin = pair.within_margin
     elif margin is not None:
-        verdict.failures.append("No episodes could be run, so the margin wasn't tested.")
+        findings.failures.append("No episodes could be run, so the margin wasn't tested.")
     return Parity(
-        passed=not verdict.failures,
+        passed=not findings.failures,
         scores_agree=scores_agree,
         margin=margin,
         within_margin=within_margin,
@@ -73,10 +94,10 @@ def check_parity(
         inputs={name: str(Port((None, *v.shape[1:]), v.dtype.name)) for name, v in rows.items()},
         rows=row_count(rows),
         recorded=a.rig is not None,
-        open_loop=verdict.errors,
+        open_loop=findings.errors,
         closed_loop=closed_loop,
-        failures=verdict.failures,
-        notes=verdict.notes,
+        failures=findings.failures,
+        notes=findings.notes,
     )
 
 
@@ -90,18 +111,20 @@ def _side(policy: Backend, checkpoint: Checkpoint) -> Side:
     )
 
 
-def _compare_sizes(a: Side, b: Side, verdict: Verdict) -> None:
+def _compare_sizes(a: Side, b: Side, findings: Findings) -> None:
     if a.parameters == b.parameters or None in (a.parameters, b.parameters):
         return
     if a.backend == b.backend == "torch":
-        verdict.failures.append(f"They have {a.parameters:,} and {b.parameters:,} parameters.")
+        findings.failures.append(f"They have {a.parameters:,} and {b.parameters:,} parameters.")
     else:
-        verdict.notes.append(
+        findings.notes.append(
             "ONNX counts buffers and constants as parameters, and drops unused ones."
         )
 
 
-def _with_spec(config: RolloutConfig, a: Subject, b: Backend, verdict: Verdict) -> RolloutConfig:
+def _with_spec(
+    config: RolloutConfig, a: ReferenceModel, b: Backend, findings: Findings
+) -> RolloutConfig:
     """A file that someone else exported has no spec, and borrows the first model's."""
     spec = a.policy.spec
     names = input_names(list(spec.inputs), b)
@@ -112,10 +135,10 @@ def _with_spec(config: RolloutConfig, a: Subject, b: Backend, verdict: Verdict) 
         }
         spec = b.spec.model_copy(update=borrowed)
         if b.info.backend != "torch":
-            spec = with_noise_inputs(spec, verdict.shared_noise)
+            spec = with_noise_inputs(spec, findings.shared_noise)
         return config.model_copy(update={"policy": spec})
     if different := _spec_differences(spec, b.spec, names or {}):
-        verdict.failures.append(f"The two specs differ in {', '.join(different)}.")
+        findings.failures.append(f"The two specs differ in {', '.join(different)}.")
     return config
 
 
@@ -130,3 +153,112 @@ def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) ->
             first, second = (s.model_dump(exclude=unsettled) for s in (a.inputs[name], theirs))
             found += [f"{name}.{key}" for key in first if first[key] != second[key]]
     return found
+
+
+def _compare_episodes(
+    models: list[tuple[Checkpoint, RolloutConfig]],
+    episodes: int,
+    tolerance: Tolerance,
+    margin: float | None,
+    findings: Findings,
+) -> ClosedLoop:
+    """Run both models on the same seeds, and add what their scores show to `findings`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = []
+        for side, (checkpoint, config) in zip(SIDES, models, strict=True):
+            log.info("running %d episodes with the %s model", episodes, side)
+            options = {"episodes": episodes, "out": Path(scratch, side), **_IN_THIS_PROCESS}
+            try:
+                runs.append(
+                    _run(checkpoint, config.model_copy(update=options), findings.shared_noise)
+                )
+            except RunFailedError as error:  # Its advice is to resume a folder that is now gone.
+                cause = error.__cause__ or error
+                raise ExportError(f"The {side} model's episodes stopped: {cause}") from None
+        comparison = compare_runs(runs, None, labels=SIDES, margin=margin)
+        divergences = {
+            e.seed or 0: _divergence_step(runs, e.index, tolerance) for e in runs[0].episodes
+        }
+    for side, run in zip(SIDES, runs, strict=True):
+        if fault := next((e for e in run.episodes if e.status not in ("ok", "diverged")), None):
+            findings.failures.append(f"With the {side} model, on seed {fault.seed}: {fault.error}")
+    differences = _outcome_differences(*runs)
+    findings.notes += [
+        f"The episodes differ in {what} on {counted(len(seeds), 'seed')} of {episodes}: "
+        f"{listed(seeds)}."
+        for what, seeds in differences.items()
+        if seeds
+    ]
+    pair = comparison.pairs[0]
+    if pair.withheld:
+        findings.notes.append(f"There is no verdict on the scores: {pair.withheld}.")
+    if margin is None:
+        findings.failures += _significant_differences(comparison)
+    else:
+        answer = margin_sentence(pair, margin)
+        messages = findings.notes if pair.within_margin else findings.failures
+        messages.append(f"{answer[0].upper()}{answer[1:]}.")
+    return ClosedLoop(
+        comparison=comparison,
+        first_parting_step=divergences,
+        differing_seeds=sorted({seed for seeds in differences.values() for seed in seeds}),
+    )
+
+
+@dataclass(frozen=True)
+class _LoadedRequest(Request):
+    """A request to run a model that is already loaded, recorded under its checkpoint's name."""
+
+    checkpoint: Checkpoint = field(kw_only=True)
+
+    def record(self) -> CheckpointRecord:
+        return Request(self.checkpoint, self.config).record()
+
+
+def _run(
+    checkpoint: Checkpoint, config: RolloutConfig, noise: Mapping[str, tuple[int, ...]]
+) -> Run:
+    with ExitStack() as stack:
+        request = Request(checkpoint, config)
+        if noise:
+            policy = stack.enter_context(closing(open_policy(checkpoint, config)))
+            request = _LoadedRequest(with_fed_noise(policy, noise), config, checkpoint=checkpoint)
+        return run_request(request, stack.enter_context(Crew()))
+
+
+def _divergence_step(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:
+    a, b = (read_trajectory(run.path / layout.episode_name(index))["action"] for run in runs)
+    shared = min(len(a), len(b))
+    if shared:
+        apart = np.flatnonzero(tolerance.exceeded(a[:shared], b[:shared]).any(axis=1))
+        if len(apart):
+            return int(apart[0])
+    return None if len(a) == len(b) else shared
+
+
+def _outcome_differences(a: Run, b: Run) -> dict[str, list[int]]:
+    """The seeds on which two runs differ, for each part of an episode's outcome."""
+    # Rewards that cancel out can leave an episode's sum near zero.
+    floor = _NEGLIGIBLE_REWARD * abs(a.avg_reward or 0)
+
+    def same_reward(x: Episode, y: Episode) -> bool:
+        return math.isclose(x.reward or 0, y.reward or 0, rel_tol=_NEGLIGIBLE_REWARD, abs_tol=floor)
+
+    pairs = list(zip(a.episodes, b.episodes, strict=True))
+    return {
+        "success": [x.seed or 0 for x, y in pairs if x.success != y.success],
+        "status": [x.seed or 0 for x, y in pairs if x.status != y.status],
+        "reward": [x.seed or 0 for x, y in pairs if not same_reward(x, y)],
+    }
+
+
+def _significant_differences(comparison: Comparison) -> list[str]:
+    """Chaotic tasks drift apart from rounding alone, so only the statistics can fail them."""
+    pair, first = comparison.pairs[0], comparison.runs[0]
+    reward = first.avg_max_reward if pair.metric == "max_reward" else first.avg_reward
+    negligible = _NEGLIGIBLE_REWARD * abs(reward or 0)
+    if pair.verdict == "undecided" or (
+        pair.metric != "success" and abs(pair.difference) < negligible
+    ):
+        return []
+    return [f"Their episodes differ significantly in {pair.metric} (p = {pair.p_value:.2g})."]

@@ -1,11 +1,39 @@
-"""What a parity check finds. `parity --json` prints exactly this."""
+"""What a parity check allows, and what it and an export find."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from roboeval.analysis.results import Comparison
 from roboeval.store.files import Record
+
+SIDES = ("first", "second")
+
+
+class Tolerance(NamedTuple):
+    absolute: float = 1e-4
+    relative: float = 1e-4
+
+    def exceeded(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
+
+
+@dataclass
+class Findings:
+    errors: list[OutputError] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shared_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of each noise input that both models can be given."""
+
+    @property
+    def all_measured(self) -> bool:
+        """Whether both models gave finite outputs of the same shapes."""
+        measured = (each.passed or each.max_abs_error is not None for each in self.errors)
+        return bool(self.errors) and all(measured)
 
 
 class Side(Record):

@@ -1,31 +1,38 @@
-"""A loaded checkpoint, with inputs to try it on."""
+"""The model that is exported or taken as right, and sample inputs to run it on."""
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from roboeval.config.policy_spec import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.driver import drive
 from roboeval.engine.request import Request
 from roboeval.engine.rig import Rig
 from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError
-from roboeval.export.recording import recorded_rows
 from roboeval.messages import first_line
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
 from roboeval.policy.protocol import Arrays, Backend, Port
+from roboeval.store.episode import Episode
 
 NOISE_PREFIX = "sampling_noise_"
 """Of the inputs that stand for the random numbers which a torch model drew by itself."""
 ROWS = 16
+_EPISODES = 2
+_FIRST_CALLS = 3
+"""Of each episode. They hold the padded histories."""
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReferenceModel:
     checkpoint: Checkpoint
     policy: Backend
     config: RolloutConfig
@@ -34,9 +41,9 @@ class Subject:
 
     def rows(self) -> dict[str, np.ndarray]:
         """A batch of inputs, from real episodes if there is an environment."""
-        return recorded_rows(self.rig, ROWS) if self.rig else self.seeded_rows(ROWS)
+        return _recorded_rows(self.rig, ROWS) if self.rig else self._seeded_rows(ROWS)
 
-    def seeded_rows(self, count: int) -> dict[str, np.ndarray]:
+    def _seeded_rows(self, count: int) -> dict[str, np.ndarray]:
         specs, ports = self.policy.spec.inputs, self.policy.info.inputs or {}
         names = dict.fromkeys([*specs, *(name for name, port in ports.items() if port.required)])
         if not names:
@@ -49,17 +56,17 @@ class Subject:
 
 
 @contextmanager
-def open_subject(request: Request) -> Iterator[Subject]:
+def open_reference(request: Request) -> Iterator[ReferenceModel]:
     checkpoint = request.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be exported or checked for parity.")
     config = request.config.model_copy(update={"no_video": True, "batch_size": 1})
     with _without_traceback(), closing(open_policy(checkpoint, config)) as policy:
         if not (config.env or policy.spec.env):
-            yield Subject(checkpoint, policy, config, None)
+            yield ReferenceModel(checkpoint, policy, config, None)
             return
         with closing(Rig(policy, config)) as rig:
-            yield Subject(checkpoint, policy, rig.config, rig)
+            yield ReferenceModel(checkpoint, policy, rig.config, rig)
 
 
 @contextmanager
@@ -132,3 +139,44 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
         )
     shape = (*([spec.history] if spec.history else []), *step)
     return (int(np.prod(shape)),) if spec.flatten else shape
+
+
+def _recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
+    """The first calls of each episode, and a random sample of the rest."""
+    recorder = _InputRecorder(rig.policy, count - _EPISODES * _FIRST_CALLS)
+    episodes: list[Episode] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for index in range(_EPISODES):
+            recorder.calls = 0
+            drive(recorder, [rig.episode(Path(folder), index, episodes.append)], batch_size=1)
+    rows = [*recorder.firsts, *(inputs for _, inputs in recorder.sample)]
+    if not rows:
+        raise ExportError(f"No inputs could be recorded from an episode: {episodes[0].error}")
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+class _InputRecorder(Backend):
+    """Passes each call on. It keeps few inputs, since frames are large."""
+
+    def __init__(self, policy: Backend, sample_size: int) -> None:
+        self._policy, self._sample_size = policy, sample_size
+        self._rng = np.random.default_rng(0)
+        self.calls = 0
+        self.firsts: list[Arrays] = []
+        self.sample: list[tuple[float, Arrays]] = []
+
+    def to_device(self, inputs: Arrays) -> Any:
+        self.calls += 1
+        copies = {name: value.copy() for name, value in inputs.items()}
+        if self.calls <= _FIRST_CALLS:
+            self.firsts.append(copies)
+        else:
+            self.sample.append((self._rng.random(), copies))
+            self.sample = sorted(self.sample, key=lambda item: item[0])[: self._sample_size]
+        return self._policy.to_device(inputs)
+
+    def predict(self, inputs: Any) -> Arrays:
+        return self._policy.predict(inputs)
+
+    def reset(self, seed: int) -> None:
+        self._policy.reset(seed)
