@@ -34,16 +34,13 @@ def command(
       roboeval export --ckpt demo:step83124 -o policy.onnx
     """
     from roboeval.cli.parity_text import describe_export
-    from roboeval.engine.request import make_request
     from roboeval.export.onnx_export import export
-    from roboeval.export.results import Tolerance
+    from roboeval.export.results import Criteria, Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
     )
-    backend = {} if ".py:" in ckpt else {"backend": "torch"}
-    request = make_request(ckpt, config, options | backend | {"device": "cpu"})
-    tolerance = None if no_parity else Tolerance(atol, rtol)
-    result = export(request, out, tolerance, episodes, margin, optimize)
+    criteria = Criteria(Tolerance(atol, rtol), episodes, margin)
+    result = export(ckpt, out, config, options, criteria, check=not no_parity, optimize=optimize)
     print(result.model_dump_json(indent=2) if json else describe_export(result, out))
     raise Exit(not result.written)

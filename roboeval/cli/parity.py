@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
-from roboeval.errors import ExportError, TrainingModeError
 
 _DEVICES = "cpu|cuda[:N]|mps"
 
@@ -34,21 +33,13 @@ def command(
       roboeval parity demo:step83124.safetensors demo:step83124.onnx
     """
     from roboeval.cli.parity_text import describe_parity
-    from roboeval.engine.request import make_request
-    from roboeval.export.parity import check_parity
-    from roboeval.export.reference import open_reference
-    from roboeval.export.results import Tolerance
+    from roboeval.export.parity import parity
+    from roboeval.export.results import Criteria, Tolerance
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
     )
-    first = make_request(a, config, options | {"device": device_a})
-    second = make_request(b, config, options | {"device": device_b})
-    try:
-        with open_reference(first) as reference:
-            tolerance = Tolerance(atol, rtol)
-            parity = check_parity(reference, reference.rows(), second, tolerance, episodes, margin)
-    except TrainingModeError as error:
-        raise ExportError(str(error)) from None
-    print(parity.model_dump_json(indent=2) if json else describe_parity(parity))
-    raise Exit(not parity.passed)
+    criteria = Criteria(Tolerance(atol, rtol), episodes, margin)
+    result = parity(a, b, config, options, (device_a, device_b), criteria)
+    print(result.model_dump_json(indent=2) if json else describe_parity(result))
+    raise Exit(not result.passed)

@@ -17,8 +17,9 @@ import numpy as np
 import onnx
 import torch
 
+from roboeval.config.layers import ConfigSource
 from roboeval.config.policy_spec import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
-from roboeval.engine.request import Request
+from roboeval.engine.request import Request, make_request
 from roboeval.errors import CheckpointError, ConfigError, ExportError
 from roboeval.export.noise import forward_with_noise, noise_shapes
 from roboeval.export.parity import check_margin_testable, check_parity
@@ -28,7 +29,7 @@ from roboeval.export.reference import (
     open_reference,
     with_noise_inputs,
 )
-from roboeval.export.results import Export, Tolerance
+from roboeval.export.results import Criteria, Export
 from roboeval.messages import first_line, suggest
 from roboeval.policy.actions import is_scores
 from roboeval.policy.checkpoint import Checkpoint
@@ -46,36 +47,45 @@ _Example = tuple[torch.Tensor, ...]
 
 
 def export(
-    request: Request,
+    ckpt: str,
     out: Path,
-    tolerance: Tolerance | None,
-    episodes: int,
-    margin: float | None,
-    optimize: bool,
+    config: ConfigSource,
+    options: dict[str, Any],
+    criteria: Criteria,
+    *,
+    check: bool = True,
+    optimize: bool = False,
 ) -> Export:
-    """With no `tolerance` the file isn't checked. If the check fails, `out` isn't written."""
+    """Export a torch checkpoint to the new file `out`, which is written only if parity holds.
+
+    Args:
+        config, options: As for `rollout`.
+        check: Whether to check the file against its source, by `criteria`.
+        optimize: Whether to rewrite the whole graph, for runtimes that don't optimise it.
+    """
+    backend = {} if ".py:" in ckpt else {"backend": "torch"}
+    request = make_request(ckpt, config, options | backend | {"device": "cpu"})
     out = Path(os.path.abspath(out))
     if out.suffix != ".onnx":
         raise ConfigError(f"The file's name must end in .onnx, unlike {out}.")
     if os.path.lexists(out):
         raise ConfigError(f"{out} already exists. Remove it, or choose another name.")
-    if margin is not None and tolerance is None:
+    if criteria.margin is not None and not check:
         raise ConfigError("--margin is part of the parity check. Drop it, or --no-parity.")
     nearest = next(folder for folder in out.parents if folder.exists())
     with (
         open_reference(request) as reference,
         tempfile.TemporaryDirectory(prefix=".exporting-", dir=nearest) as scratch,
     ):
-        check_margin_testable(margin, reference, episodes)
+        check_margin_testable(criteria, reference)
         log.info("gathering inputs")
         rows, draft, parity = reference.rows(), Path(scratch, out.name), None
         steps = _write_onnx(reference, rows, draft, optimize)
-        if tolerance:
+        if check:
             # The file must stand on its own spec.
-            alone = {"policy": PolicySpec(), "backend": None, "ckpt": str(draft), "device": "cpu"}
-            config = request.config.model_copy(update=alone)
+            alone = request.changed(policy=PolicySpec(), backend=None, ckpt=str(draft))
             parity = check_parity(
-                reference, rows, Request(Checkpoint(draft), config), tolerance, episodes, margin
+                reference, rows, Request(Checkpoint(draft), alone.config), criteria
             )
             parity = parity.model_copy(update={"b": parity.b.model_copy(update={"path": str(out)})})
         written = parity is None or parity.passed

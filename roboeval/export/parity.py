@@ -9,21 +9,23 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from roboeval.analysis.comparison import check_margin, compare_runs
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import margin_sentence
+from roboeval.config.layers import ConfigSource
 from roboeval.config.policy_spec import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.crew import Crew
-from roboeval.engine.request import Request
+from roboeval.engine.request import Request, make_request
 from roboeval.engine.runner import run_request
-from roboeval.errors import ConfigError, ExportError, RunFailedError
+from roboeval.errors import ConfigError, ExportError, RunFailedError, TrainingModeError
 from roboeval.export.open_loop import compare_outputs, input_names, with_fed_noise
-from roboeval.export.reference import ReferenceModel, row_count, with_noise_inputs
-from roboeval.export.results import SIDES, ClosedLoop, Findings, Parity, Side, Tolerance
+from roboeval.export.reference import ReferenceModel, open_reference, row_count, with_noise_inputs
+from roboeval.export.results import SIDES, ClosedLoop, Criteria, Findings, Parity, Side, Tolerance
 from roboeval.messages import counted, listed
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inspection import count_parameters
@@ -43,51 +45,68 @@ _NEGLIGIBLE_REWARD = 1e-3
 _IN_THIS_PROCESS = {"workers": 1, "ray": None, "episode_timeout": None, "resume": None}
 
 
-def check_margin_testable(margin: float | None, reference: ReferenceModel, episodes: int) -> None:
-    """Refuse a margin where no episodes can run to answer it."""
-    if margin is None:
+def parity(
+    a: str,
+    b: str,
+    config: ConfigSource,
+    options: dict[str, Any],
+    devices: tuple[str, str],
+    criteria: Criteria,
+) -> Parity:
+    """Check whether checkpoint `b` is the same policy as `a`.
+
+    Args:
+        config, options: As for `rollout`, and applied to both.
+        devices: Where `a` and `b` run.
+    """
+    first = make_request(a, config, options | {"device": devices[0]})
+    second = make_request(b, config, options | {"device": devices[1]})
+    try:
+        with open_reference(first) as reference:
+            check_margin_testable(criteria, reference)
+            return check_parity(reference, reference.rows(), second, criteria)
+    except TrainingModeError as error:  # Here it is a failed check, rather than bad input.
+        raise ExportError(str(error)) from None
+
+
+def check_margin_testable(criteria: Criteria, reference: ReferenceModel) -> None:
+    """Refuse a margin that is out of range, or that no episodes can run to test."""
+    if criteria.margin is None:
         return
-    check_margin(margin)
-    if not episodes:
+    check_margin(criteria.margin)
+    if not criteria.episodes:
         raise ConfigError("--margin compares scores, so it needs --episodes above 0.")
     if reference.rig is None:
         raise ConfigError("--margin compares scores, so it needs an environment. Give --env.")
 
 
-def check_parity(
-    a: ReferenceModel,
-    rows: Arrays,
-    b: Request,
-    tolerance: Tolerance,
-    episodes: int,
-    margin: float | None,
-) -> Parity:
+def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria) -> Parity:
+    """Compare `b` with a loaded model: in structure, on the inputs `rows`, then in episodes."""
     checkpoint = b.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be checked for parity.")
-    check_margin_testable(margin, a, episodes)
     config = a.config.model_copy(update={key: getattr(b.config, key) for key in _MODEL_KEYS})
     log.info("giving both models the same %d inputs", row_count(rows))
     with closing(open_policy(checkpoint, config)) as policy:
-        findings = compare_outputs(a, policy, rows, tolerance)
+        findings = compare_outputs(a, policy, rows, criteria.tolerance)
         sides = _side(a.policy, a.checkpoint), _side(policy, checkpoint)
         config = _with_spec(config, a, policy, findings)
     _compare_sizes(*sides, findings)
     closed_loop = scores_agree = within_margin = None
     if a.rig is None:
         findings.notes.append("There is no environment, so no episodes were run. Give --env.")
-    elif episodes and findings.all_measured:
+    elif criteria.episodes and findings.all_measured:
         models = [(a.checkpoint, a.config), (checkpoint, config)]
-        closed_loop = _compare_episodes(models, episodes, tolerance, margin, findings)
+        closed_loop = _compare_episodes(models, criteria, findings)
         pair = closed_loop.comparison.pairs[0]
         scores_agree = not (closed_loop.differing_seeds or pair.withheld)
         within_margin = pair.within_margin
-    elif margin is not None:
+    elif criteria.margin is not None:
         findings.failures.append("No episodes could be run, so the margin wasn't tested.")
     return Parity(
         passed=not findings.failures,
         scores_agree=scores_agree,
-        margin=margin,
+        margin=criteria.margin,
         within_margin=within_margin,
         a=sides[0],
         b=sides[1],
@@ -156,13 +175,10 @@ def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) ->
 
 
 def _compare_episodes(
-    models: list[tuple[Checkpoint, RolloutConfig]],
-    episodes: int,
-    tolerance: Tolerance,
-    margin: float | None,
-    findings: Findings,
+    models: list[tuple[Checkpoint, RolloutConfig]], criteria: Criteria, findings: Findings
 ) -> ClosedLoop:
     """Run both models on the same seeds, and add what their scores show to `findings`."""
+    tolerance, episodes, margin = criteria
     with tempfile.TemporaryDirectory() as scratch:
         runs = []
         for side, (checkpoint, config) in zip(SIDES, models, strict=True):

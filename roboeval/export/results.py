@@ -21,6 +21,21 @@ class Tolerance(NamedTuple):
         return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
 
 
+class Criteria(NamedTuple):
+    """What a parity check asks of the second model.
+
+    Args:
+        tolerance: How far its outputs may be from the first's.
+        episodes: Episodes for each model to run. With 0 there is only the open loop.
+        margin: Points of success that it must be shown to lose at most. Without one, only a
+            significant difference of scores fails it.
+    """
+
+    tolerance: Tolerance
+    episodes: int
+    margin: float | None
+
+
 @dataclass
 class Findings:
     errors: list[OutputError] = field(default_factory=list)
