@@ -13,6 +13,7 @@ from roboeval.messages import printable
 
 
 def describe_export(export: Export, out: Path) -> str:
+    """An export's result as text. `out` is the file's path as the user gave it."""
     blocks = [describe_parity(export.parity)] if export.parity else []
     if export.written and export.left_to_spec:
         heading = (
@@ -25,6 +26,7 @@ def describe_export(export: Export, out: Path) -> str:
 
 
 def describe_parity(parity: Parity) -> str:
+    """A parity check's result as text, ending in its conclusion."""
     origin = "recorded from episodes" if parity.recorded else "drawn from a seed"
     inputs = ", ".join(f"{name} {port}" for name, port in parity.inputs.items())
     blocks = [

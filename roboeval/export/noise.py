@@ -55,6 +55,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 
 
 class _Drawing(TorchFunctionMode):
+    """A mode in which torch's random functions take their values from `draw`."""
+
     def __init__(self, draw: Draw) -> None:
         super().__init__()
         self._draw = draw

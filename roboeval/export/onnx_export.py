@@ -96,7 +96,7 @@ def export(
 
 
 class _Flat(torch.nn.Module):
-    """Tensors in, tensors out, as an exporter wants it."""
+    """The model as a function from tensors to a tuple of tensors, as an exporter wants it."""
 
     def __init__(self, policy: TorchBackend, inputs: Sequence[str]) -> None:
         super().__init__()
@@ -230,7 +230,7 @@ def _by_torch_export(
 
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
-    """Without the exporter's chatter, or distributions' checks, which branch on the data."""
+    """A context without the exporter's logs, or distributions' checks, which branch on data."""
     distribution = torch.distributions.Distribution
     validating = distribution._validate_args
     distribution.set_default_validate_args(False)
@@ -250,7 +250,7 @@ def _tracing() -> Iterator[None]:
 
 
 def _output_names(own: list[str], spec: PolicySpec, inputs: Mapping[str, Any]) -> dict[str, str]:
-    """The actions get the usual names. In ONNX no output can share an input's name."""
+    """The graph's name for each output. In ONNX no output can share an input's name."""
     names = {name: name for name in own}
     action = spec.action
     if len(action.output) == 1 and not {ONLY_OUTPUT} & (inputs.keys() | names.keys()):

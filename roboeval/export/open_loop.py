@@ -40,14 +40,20 @@ class _OutputPair(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The output's name in messages."""
         return self.a if self.a == self.b else f"{self.a} / {self.b}"
 
     def values(self, sides: Sequence[Arrays]) -> list[np.ndarray]:
+        """This output's array from each of the two models' outputs."""
         return [sides[0][self.a], sides[1][self.b]]
 
 
 class _OpenLoopModel:
-    """It is fed by the first side's names, and given shared noise where it can take it."""
+    """One of the two models, run on sample inputs with seeded noise where it can take that.
+
+    Args:
+        names: This model's name for each input of the first.
+    """
 
     def __init__(self, policy: Backend, names: Mapping[str, str], rows: Arrays) -> None:
         self.policy, self._names = policy, names
@@ -58,11 +64,12 @@ class _OpenLoopModel:
         self.noise = self._noise_shapes(rows)
 
     def use_own_noise(self) -> None:
-        """Only torch can. A graph's noise inputs have to be fed."""
+        """Let a torch model draw its own noise. A graph's noise inputs still have to be fed."""
         if self._torch:
             self.noise = {}
 
     def run(self, rows: Arrays, batch_size: int, seed: int = 0) -> dict[str, np.ndarray]:
+        """Each output for all the rows, [rows, ...], computed `batch_size` rows at a time."""
         count, feed = row_count(rows), self._renamed(rows)
         for position, (name, shape) in enumerate(self.noise.items()):
             rng = np.random.default_rng(position)
@@ -76,7 +83,7 @@ class _OpenLoopModel:
         return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
 
     def random_outputs(self, rows: Arrays) -> set[str]:
-        """Those that still depend on randomness of the model's own."""
+        """The outputs that still depend on randomness of the model's own."""
         few = {name: value[:4] for name, value in rows.items()}
         first, second = (self.run(few, self.fixed_batch or 1, seed) for seed in (0, 100))
         varying = {
@@ -122,6 +129,7 @@ def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
 
 
 def compare_outputs(a: ReferenceModel, b: Backend, rows: Arrays, tolerance: Tolerance) -> Findings:
+    """Run both models on `rows`, at each batch size, and compare their outputs."""
     findings = Findings()
     names = _check_inputs(rows, b, findings)
     if names is None:
@@ -199,7 +207,7 @@ def _run_all(models: list[_OpenLoopModel], rows: Arrays, findings: Findings) -> 
 def _comparable_outputs(
     models: list[_OpenLoopModel], results: _Outputs, rows: Arrays, findings: Findings
 ) -> list[_OutputPair]:
-    """Those that chance plays no part in. All of them must be finite."""
+    """The outputs that don't depend on unshared noise. Every output must be finite."""
     (first, second), outputs = models, results[min(results)]
     spec, unshared_noise = first.policy.spec, first.noise != second.noise
     if findings.shared_noise:
@@ -233,7 +241,7 @@ def _comparable_outputs(
 def _pair_outputs(
     a: Arrays, b: Arrays, policies: list[Backend], findings: Findings
 ) -> list[_OutputPair]:
-    """By their part in the spec, else by name, else by position."""
+    """Match the models' outputs by their role in the spec, else by name, else by position."""
     pairs = {name: name for name in a if name in b}
     actions = [policy.spec.action for policy in policies]
     for role in ("output", "deterministic_output"):
@@ -251,7 +259,7 @@ def _pair_outputs(
 def _without_padding(
     results: _Outputs, spec: PolicySpec, rows: Arrays, findings: Findings
 ) -> _Outputs:
-    """A sequence model answers at every position, and at a padded one the answer is undefined."""
+    """The outputs with zeros at padded positions, where a sequence model's answer is undefined."""
     masks = [rows[name] != each.offset for name, each in spec.inputs.items() if each.padding_mask]
     if not masks or spec.action.first_row != -1 or masks[0].ndim != 2:
         return results
@@ -271,6 +279,7 @@ def _without_padding(
 
 
 def _non_finite(name: str, values: list[np.ndarray], masks: Arrays) -> str | None:
+    """A sentence on where an output isn't finite, or None if it is finite everywhere."""
     bad = [np.flatnonzero(~np.isfinite(each).reshape(len(each), -1).all(axis=1)) for each in values]
     sides = [side for side, rows in zip(SIDES, bad, strict=True) if len(rows)]
     if not sides:
@@ -305,6 +314,7 @@ def _measure(
 def _compare_output(
     pair: _OutputPair, results: _Outputs, tolerance: Tolerance, findings: Findings
 ) -> None:
+    """Record one output's errors, and whether a row depends on the rest of its batch."""
     name, errors = pair.name, []
     by_size = {size: pair.values(sides) for size, sides in results.items()}
     for size, (a, b) in by_size.items():

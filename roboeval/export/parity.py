@@ -144,7 +144,7 @@ def _compare_sizes(a: Side, b: Side, findings: Findings) -> None:
 def _with_spec(
     config: RolloutConfig, a: ReferenceModel, b: Backend, findings: Findings
 ) -> RolloutConfig:
-    """A file that someone else exported has no spec, and borrows the first model's."""
+    """The second model's config. A file with no spec borrows the first model's."""
     spec = a.policy.spec
     names = input_names(list(spec.inputs), b)
     if not b.spec.inputs and spec.inputs and names:
@@ -162,7 +162,7 @@ def _with_spec(
 
 
 def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) -> list[str]:
-    """The open loop feeds both from the first's spec, so it can't see these."""
+    """The keys in which two specs differ. The open loop uses only the first, so it can't tell."""
     keys = ("first_row", "normalize", "clip")
     found = [f"action.{key}" for key in keys if getattr(a.action, key) != getattr(b.action, key)]
     for name, other in names.items():
@@ -243,6 +243,7 @@ def _run(
 
 
 def _divergence_step(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:
+    """The first step of an episode at which the two runs' actions differ, or one has ended."""
     a, b = (read_trajectory(run.path / layout.episode_name(index))["action"] for run in runs)
     shared = min(len(a), len(b))
     if shared:
@@ -269,7 +270,7 @@ def _outcome_differences(a: Run, b: Run) -> dict[str, list[int]]:
 
 
 def _significant_differences(comparison: Comparison) -> list[str]:
-    """Chaotic tasks drift apart from rounding alone, so only the statistics can fail them."""
+    """Failures from the test of scores. Chaotic tasks diverge from rounding alone."""
     pair, first = comparison.pairs[0], comparison.runs[0]
     reward = first.avg_max_reward if pair.metric == "max_reward" else first.avg_reward
     negligible = _NEGLIGIBLE_REWARD * abs(reward or 0)

@@ -33,6 +33,8 @@ _FIRST_CALLS = 3
 
 @dataclass(frozen=True)
 class ReferenceModel:
+    """A loaded checkpoint that is to be exported, or that another is checked against."""
+
     checkpoint: Checkpoint
     policy: Backend
     config: RolloutConfig
@@ -40,7 +42,7 @@ class ReferenceModel:
     """None where there is no environment."""
 
     def rows(self) -> dict[str, np.ndarray]:
-        """A batch of inputs, from real episodes if there is an environment."""
+        """Sample inputs by name, each [rows, ...]: from episodes if there is an environment."""
         return _recorded_rows(self.rig, ROWS) if self.rig else self._seeded_rows(ROWS)
 
     def _seeded_rows(self, count: int) -> dict[str, np.ndarray]:
@@ -57,6 +59,7 @@ class ReferenceModel:
 
 @contextmanager
 def open_reference(request: Request) -> Iterator[ReferenceModel]:
+    """Load a checkpoint, and its environment if it has one, for the length of the block."""
     checkpoint = request.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be exported or checked for parity.")
@@ -99,10 +102,12 @@ def with_noise_inputs(spec: PolicySpec, shapes: Mapping[str, tuple[int, ...]]) -
 
 
 def row_count(rows: Arrays) -> int:
+    """The length of the batch axis of some inputs."""
     return len(next(iter(rows.values())))
 
 
 def is_mask(name: str, spec: InputSpec | None) -> bool:
+    """Whether an input is a mask, by its spec or its name."""
     return bool(spec and spec.padding_mask) or "mask" in name.lower()
 
 
@@ -142,7 +147,7 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
 
 
 def _recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
-    """The first calls of each episode, and a random sample of the rest."""
+    """The inputs of each episode's first calls, and a random sample of the rest."""
     recorder = _InputRecorder(rig.policy, count - _EPISODES * _FIRST_CALLS)
     episodes: list[Episode] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -156,7 +161,7 @@ def _recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
 
 
 class _InputRecorder(Backend):
-    """Passes each call on. It keeps few inputs, since frames are large."""
+    """A wrapper that keeps some of a model's inputs. It keeps few, since frames are large."""
 
     def __init__(self, policy: Backend, sample_size: int) -> None:
         self._policy, self._sample_size = policy, sample_size

@@ -14,10 +14,13 @@ SIDES = ("first", "second")
 
 
 class Tolerance(NamedTuple):
+    """The error allowed in a value: `absolute + relative * |the first model's value|`."""
+
     absolute: float = 1e-4
     relative: float = 1e-4
 
     def exceeded(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """A mask of the elements of `b` that are too far from `a`, or NaN in either."""
         return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
 
 
@@ -38,6 +41,8 @@ class Criteria(NamedTuple):
 
 @dataclass
 class Findings:
+    """What a parity check has found so far. Each stage adds to it."""
+
     errors: list[OutputError] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -52,6 +57,8 @@ class Findings:
 
 
 class Side(Record):
+    """One of the two models, and where it ran."""
+
     path: str
     backend: str
     device: str
@@ -61,7 +68,7 @@ class Side(Record):
 
 
 class OutputError(Record):
-    """How far one output is apart, over all rows, at one batch size."""
+    """The error of one output, over all rows, at one batch size."""
 
     output: str
     batch_size: int
@@ -74,6 +81,8 @@ class OutputError(Record):
 
 
 class ClosedLoop(Record):
+    """The result of running both models through episodes with the same seeds."""
+
     comparison: Comparison
     first_parting_step: dict[int, int | None]
     """By seed: the first step whose actions differ by more than the tolerance."""
@@ -82,6 +91,8 @@ class ClosedLoop(Record):
 
 
 class Parity(Record):
+    """The result of a parity check. `parity --json` prints exactly this."""
+
     passed: bool
     """Whether no check failed."""
     scores_agree: bool | None
