@@ -33,6 +33,7 @@ from roboeval.export.results import Criteria, Export
 from roboeval.messages import first_line, suggest
 from roboeval.policy.actions import is_scores
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.mismatches import action_width
 from roboeval.policy.onnx_backend import RECIPE_KEY, SOURCE_HASH_KEY, recipe
 from roboeval.policy.protocol import ONLY_OUTPUT
 from roboeval.policy.torch_backend import TorchBackend
@@ -149,10 +150,10 @@ def _write_onnx(
         model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
     )
     _save(model, out)
-    width = sum(torch.atleast_1d(outputs[name][0]).shape[-1] for name in policy.spec.action.chosen)
-    return _left_to_spec(
-        spec, reference.rig is not None and is_scores(width, reference.rig.env.spec)
-    )
+    if reference.rig is None:
+        return _left_to_spec(spec, gives_scores=False)
+    shapes = [outputs[name].shape for name in policy.spec.action.chosen]
+    return _left_to_spec(spec, is_scores(action_width(shapes) or 0, reference.rig.env.spec))
 
 
 def _keeps_state(policy: TorchBackend, rows: Mapping[str, np.ndarray]) -> bool:

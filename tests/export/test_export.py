@@ -63,6 +63,7 @@ def test_the_export_alone_acts_like_its_source(cli, name, env, policy):
     assert result.code == 0, result
     assert "agree at every step" in result.out
     assert ports()[1][0] == "actions"
+    assert ("take the argmax" in result.out) == (name == "Dueling")
     options = {"env": env, "episodes": 1, "seed": 7, "no_video": True}
     source, exported = (
         rollout("p.safetensors", config=config, **options),
