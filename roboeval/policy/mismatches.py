@@ -23,14 +23,14 @@ class Mismatch(NamedTuple):
     environment: str
 
 
-def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec) -> None:
+def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec | None = None) -> None:
     rows = [Mismatch("", "the policy wants", "the environment has"), *mismatches]
     if len(rows) > 1:
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         table = "".join(f"\n  {a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows)
+        rest = f"\nIn all, the environment has {offered_by(env)}" if env else ""
         raise ConfigError(
-            f"The policy doesn't fit the environment. Check --env and the policy's spec.{table}\n"
-            f"In all, it has {offered_by(env)}"
+            f"The policy doesn't fit the environment. Check --env and the policy's spec.{table}{rest}"
         )
 
 
