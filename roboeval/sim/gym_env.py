@@ -43,7 +43,10 @@ class GymEnv:
         leaves = observation_leaves(env.observation_space)
         self._paths = {key: path for key, (path, _) in leaves.items()}
         self._images = {key: leaf for key, (_, leaf) in leaves.items() if is_image(leaf)}
+        aimed_by_chance = _viewer_aimed_by_chance(self.unwrapped)
         self._observation, self._info = env.reset(seed=0)
+        if aimed_by_chance:  # Or each copy of the environment would have a view of its own.
+            aimed_by_chance.cam.lookat[:] = np.median(aimed_by_chance.data.geom_xpos, axis=0)
         state = {key: leaf.shape for key, (_, leaf) in leaves.items()}
         if ACTION_MASK in self._info and ACTION_MASK not in state:
             state[ACTION_MASK] = (sum(self._actions.branches),)
@@ -316,6 +319,18 @@ def close_with_viewers(env: gymnasium.Env[Any, Any]) -> None:
         viewer.con.free()
         viewer.free()
     env.close()
+
+
+def _viewer_aimed_by_chance(core: Any) -> Any:
+    """Gymnasium's viewer, if it still looks at the middle of the scene after an unseeded reset.
+
+    It is aimed at its first frame, and `AddRenderObservation` draws one as it is made.
+    """
+    viewer = getattr(getattr(core, "mujoco_renderer", None), "viewer", None)
+    if viewer is None or (getattr(core, "_np_random_seed", None) or 0) < 2**64:
+        return None  # A seed from the system's entropy has 128 bits.
+    middle = np.median(viewer.data.geom_xpos, axis=0)
+    return viewer if np.array_equal(viewer.cam.lookat, middle) else None
 
 
 def _seed_globals(seed: int) -> None:

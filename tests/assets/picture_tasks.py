@@ -121,6 +121,7 @@ def make(kind="default", pixels=False, render_mode=None):
         "options": lambda: Ball(mode, visual_options={mujoco.mjtVisFlag.mjVIS_JOINT: True}),
         "groups": lambda: OwnRenderer(mode),
         "flipped": lambda: Flipped(Ball(mode)),
+        "free": lambda: Ball(mode, camera=None),
         "late": lambda: LateMarker(Ball(mode)),
         "side": lambda: Ball(mode, camera="side"),
         "broken": lambda: Broken(mode),

@@ -55,7 +55,7 @@ def test_the_callers_environment_draws_the_same_after_a_rollout(draw_mine, evalu
     np.testing.assert_array_equal(draw_mine(), before)
 
 
-@pytest.mark.parametrize("kind", ["default", "groups"])
+@pytest.mark.parametrize("kind", ["free", "groups"])
 def test_environments_that_take_turns_each_draw_as_one_alone(kind):
     def frames(env, seed):
         env.reset(seed)
