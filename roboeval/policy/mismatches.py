@@ -30,7 +30,8 @@ def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec | None = None) -> Non
         table = "".join(f"\n  {a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows)
         rest = f"\nIn all, the environment has {offered_by(env)}" if env else ""
         raise ConfigError(
-            f"The policy doesn't fit the environment. Check --env and the policy's spec.{table}{rest}"
+            "The policy doesn't fit the environment. Check --env and the policy's spec."
+            f"{table}{rest}"
         )
 
 
