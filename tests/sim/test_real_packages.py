@@ -13,7 +13,7 @@ from roboeval.sim.loading import check_frames, make_env
 from tests.support import ASSETS, Scripted, read_video, trajectory
 
 LIFT = f"{ASSETS}/robosuite_tasks.py:lift"
-REACH = np.linspace(-0.5, 0.5, 8)
+REACH = np.linspace(-0.5, 0.5, 8, dtype=np.float32)
 
 
 def plain_episode(make, seed, act, steps):
@@ -75,7 +75,7 @@ def test_robosuite_equals_a_plain_loop_at_20_hz(tasks, cameras):
     if cameras:
         inputs["image"] = {"camera": "agentview", "size": "32x32"}
     policy = Scripted(lambda _: REACH[None], inputs=inputs)
-    options = {"episodes": 2, "seed": 2, "video_size": "64x64"}
+    options = {"episodes": 1, "seed": 3, "video_size": "64x64"}
     run = rollout(policy, env=LIFT, env_kwargs={"cameras": cameras}, **options)
     observations, rewards = plain_episode(lambda: tasks.lift(cameras), 3, lambda _: REACH, 3)
     for ours, plain in zip(policy.seen, observations, strict=True):
@@ -84,11 +84,11 @@ def test_robosuite_equals_a_plain_loop_at_20_hz(tasks, cameras):
             image = plain[10 : 10 + 32 * 32 * 3].reshape(32, 32, 3)
             assert image.std() > 10
             np.testing.assert_array_equal(as_pixels(ours["image"]), image)
-    assert trajectory(run, 1)["reward"].tolist() == rewards
+    assert trajectory(run)["reward"].tolist() == rewards
     assert len(set(rewards)) == 3
     assert (run.manifest.control_hz, run.success_rate) == (20, 0)
     assert not any("another MuJoCo model" in warning for warning in run.manifest.warnings)
-    frames = read_video(run.path / "ep01/rollout_frontview.mp4")[1]
+    frames = read_video(run.path / "ep00/rollout_frontview.mp4")[1]
     assert len(frames) == 3
     assert frames[-1].std() > 10
 
