@@ -326,8 +326,11 @@ def _viewer_aimed_by_chance(core: Any) -> Any:
 
     It is aimed at its first frame, and `AddRenderObservation` draws one as it is made.
     """
-    viewer = getattr(getattr(core, "mujoco_renderer", None), "viewer", None)
-    if viewer is None or (getattr(core, "_np_random_seed", None) or 0) < 2**64:
+    renderer: Any = getattr(core, "mujoco_renderer", None)
+    viewer = getattr(renderer, "viewer", None)
+    if viewer is None or "lookat" in (renderer.default_cam_config or {}):
+        return None
+    if (getattr(core, "_np_random_seed", None) or 0) < 2**64:
         return None  # A seed from the system's entropy has 128 bits.
     middle = np.median(viewer.data.geom_xpos, axis=0)
     return viewer if np.array_equal(viewer.cam.lookat, middle) else None

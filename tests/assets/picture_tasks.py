@@ -114,6 +114,14 @@ class Rebuilt(Ball):
             return renderer.render()
 
 
+def aimed_at_the_middle():
+    """Its camera is configured to look just where Gymnasium would have aimed it."""
+    env = make("free", pixels=True)
+    renderer = env.unwrapped.mujoco_renderer
+    renderer.default_cam_config = {"lookat": renderer.viewer.cam.lookat.copy()}
+    return env
+
+
 def make(kind="default", pixels=False, render_mode=None):
     mode = "rgb_array" if pixels else render_mode
     kinds = {

@@ -76,6 +76,12 @@ def test_environments_that_take_turns_each_draw_as_one_alone(kind):
     assert not np.array_equal(expected[0][0], expected[0][1])
 
 
+def test_a_configured_free_camera_stays_where_it_was_aimed():
+    with closing(make_env(f"{ASSETS}/picture_tasks.py:aimed_at_the_middle", {})) as env:
+        lookat = env.unwrapped.mujoco_renderer.viewer.cam.lookat.tolist()
+        assert lookat == env.unwrapped.mujoco_renderer.default_cam_config["lookat"].tolist()
+
+
 def test_a_canvas_that_was_never_closed_is_freed_in_its_own_context(draw_mine):
     before = draw_mine()
     make_env(TASKS, {}).render("side", (8, 8))
