@@ -13,11 +13,12 @@ demo: setup
 test: setup
 	$(VENV)/bin/pytest -n auto -m "not slow"
 
-# The slow tests, LeRobot and ALOHA, and the oldest MuJoCo.
-test-extras: setup .venv-openpi .venv-lerobot .venv-mujoco33
+# The slow tests, LeRobot and ALOHA, gym-pusht and robosuite, and the oldest MuJoCo.
+test-extras: setup .venv-openpi .venv-lerobot .venv-mujoco33 .venv-suites
 	$(VENV)/bin/pytest -n auto -m slow
 	$(VENV)/bin/pytest tests/policy/test_remote.py
 	.venv-lerobot/bin/pytest -n auto tests/sim/test_aloha.py tests/policy/test_lerobot.py
+	.venv-suites/bin/pytest -n auto tests/sim/test_real_packages.py tests/sim/test_gl.py
 	.venv-mujoco33/bin/pytest -n auto -m "not slow" tests/sim tests/engine/test_episodes.py \
 	    tests/engine/test_scores.py tests/engine/test_video.py tests/cli/test_rollout.py
 
@@ -48,6 +49,11 @@ gl: $(VENV)/.installed
 	$(UV) venv --clear --python python3.12 $@
 	$(UV) pip install --python $@ --editable ".[dev,aloha,lerobot]" "lerobot[aloha]==0.7.1" \
 	    "mujoco==3.8.*" "torch==2.15.*"
+
+.venv-suites: pyproject.toml | setup
+	$(UV) venv --clear --python python3.12 $@
+	$(UV) pip install --python $@ --editable ".[dev]" "lerobot[diffusion,pusht]==0.7.1" h5py \
+	    hf-libero==0.1.6 mujoco==3.3.0 "torch==2.15.*"
 
 .venv-mujoco33: pyproject.toml | setup
 	$(UV) venv --clear --python python3.12 $@

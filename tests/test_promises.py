@@ -19,13 +19,13 @@ from tools.write_schemas import FOLDER, MODELS, schema_of
 
 FIXTURES = ROOT / "tests/fixtures/format1"
 VIDEO = "video-size video-fps video-quality"
-PARITY = "env config episodes max-steps atol rtol trust-checkpoint"
+PARITY = "env config episodes max-steps atol rtol trust-checkpoint margin"
 RUNNING = "episodes camera env config seed max-steps stop-on-success out backend device"
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
         batch-size ray gpus-per-worker resume episode-timeout control-hz""",
-    "compare": "success-reward json markdown csv html embed-videos fail-on-regression",
+    "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin",
     "report": "out success-reward embed-videos",
     "list": "",
     "render": f"camera episode env overwrite {VIDEO}",
@@ -33,8 +33,8 @@ FLAGS = {
     "verify": "",
     "restore": "out",
     "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "
-    "workers threads ray",
-    "export": f"ckpt out no-parity optimize {PARITY}",
+    "workers threads ray control-hz",
+    "export": f"ckpt out no-parity optimize json {PARITY}",
     "parity": f"device-a device-b json {PARITY}",
     "inspect": "config backend trust-checkpoint json",
     "doctor": "",
@@ -47,7 +47,7 @@ KEYS = {
         stateful factory factory_kwargs weights call statistics prompt timeout_s""",
     InputSpec: """state camera past_actions return_to_go step_index padding_mask noise constant
         previous_output join size resize interpolation pixel_max one_hot shape normalize scale
-        offset clip layout dtype history padding flatten""",
+        offset clip layout dtype history padding flatten batch_axis action_units""",
     ActionSpec: "output deterministic_output deterministic first_row normalize clip mask",
     Normalize: "mean std min max",
     Perturbation: "state_noise action_noise pixel_noise camera_offset light mass friction",
@@ -67,7 +67,7 @@ MEMBERS = {
 def test_the_public_api():
     functions = {
         "rollout": ["ckpt", "config", "options"],
-        "compare": ["runs", "success_reward"],
+        "compare": ["runs", "success_reward", "margin"],
         "load_run": ["path"],
     }
     others = {"RolloutConfig", "PolicySpec", "EnvSpec", "RoboevalError"}

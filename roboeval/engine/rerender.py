@@ -18,6 +18,7 @@ from roboeval.errors import ConfigError, EnvError, RunFolderError
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.simulation import simulation_of
 from roboeval.store import layout
+from roboeval.store.lock import writing
 from roboeval.store.manifest import Manifest
 from roboeval.store.reading import load_run
 
@@ -42,6 +43,7 @@ def render_run(
     episodes = [each for each in run.episodes if not indices or each.index in indices]
     log.info("loading the environment %s", config.env)
     with (
+        writing(run.path),
         threads.capped(threads.usable_cores()),
         closing(Replayer(config)) as replayer,
         closing(Progress(0, len(episodes))) as progress,

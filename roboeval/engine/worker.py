@@ -21,6 +21,7 @@ from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.repeatability import check_repeatable
 from roboeval.engine.rig import Rig
+from roboeval.engine.streams import survive_closed_streams
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.store import layout
@@ -90,6 +91,7 @@ def start(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("roboeval").setLevel(logging.ERROR)
     keep_freed_memory()
+    survive_closed_streams()
     if sys.platform == "linux":  # This works even if a hung library holds the interpreter.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_without, args=(parent,), daemon=True).start()

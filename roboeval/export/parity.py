@@ -168,7 +168,8 @@ def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) ->
     for name, other in names.items():
         if theirs := b.inputs.get(other):
             # Some are filled in only when a spec meets its environment.
-            unsettled = {"dtype", "shape", "previous_output", *(() if theirs.sources else SOURCES)}
+            unsettled = {"dtype", "shape", "previous_output", "batch_axis"}
+            unsettled |= set() if theirs.sources else set(SOURCES)
             first, second = (s.model_dump(exclude=unsettled) for s in (a.inputs[name], theirs))
             found += [f"{name}.{key}" for key in first if first[key] != second[key]]
     return found

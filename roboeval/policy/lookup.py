@@ -150,8 +150,12 @@ def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkp
 def _faster_if_same(weights: Checkpoint, export: Checkpoint) -> Checkpoint:
     from roboeval.policy.onnx_backend import source_hash
 
-    if source_hash(export) == weights.sha256():
-        return export
+    try:
+        if source_hash(export) == weights.sha256():
+            return export
+    except (CheckpointError, OSError) as error:
+        log.warning("%s The torch weights run instead.", error)
+        return weights
     log.warning(
         "%s doesn't say that it was exported from %s, so the torch weights run. "
         "--backend onnx runs the ONNX file.",

@@ -11,9 +11,9 @@ from roboeval import load_run
 from tests.support import ASSETS, ROOT
 
 
-def start(seeker, **streams):
+def start(seeker, *more, **streams):
     flags = ["--ckpt", seeker, "--env", f"{ASSETS}/talkative.py:Talkative", "--episodes=3"]
-    command = [sys.executable, "-m", "roboeval", "rollout", *flags, "--no-video", "-o", "r"]
+    command = [sys.executable, "-m", "roboeval", "rollout", *flags, *more, "--no-video", "-o", "r"]
     return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **streams)
 
 
@@ -23,10 +23,10 @@ def assert_unharmed(process):
     assert load_run("r").score.statuses == {"ok": 3}
 
 
-@pytest.mark.parametrize("connect", [os.pipe, os.openpty], ids=["pipe", "terminal"])
-def test_a_run_outlives_the_reader_of_its_output(seeker, connect):
+@pytest.mark.parametrize(("connect", "workers"), [(os.pipe, 1), (os.pipe, 2), (os.openpty, 1)])
+def test_a_run_outlives_the_reader_of_its_output(seeker, connect, workers):
     reading, writing = connect()
-    process = start(seeker, stdout=writing, stderr=writing)
+    process = start(seeker, f"--workers={workers}", stdout=writing, stderr=writing)
     os.close(writing)
     with open(reading, "rb") as output:
         assert any(b"ep00" in line for line in output)

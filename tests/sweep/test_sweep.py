@@ -1,5 +1,6 @@
 """Grids, races and watching."""
 
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from scipy import integrate
 
 from roboeval import compare, load_run
 from roboeval.analysis.sequential import e_value, survivors
+from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sweep import grid, watch
 from roboeval.sweep.race import round_ends
 from roboeval.sweep.sweep import Sweep
@@ -376,3 +378,12 @@ def test_a_server_is_swept_and_its_old_cells_are_never_reused(cli):
     assert "no earlier cell is reused" in second.err
     runs = [load_run(cell) for cell in cells("runs/remote/sweep")]
     assert sorted(actions(run)[0, 0] for run in runs) == pytest.approx([0.01, 0.01, 0.03])
+
+
+def test_a_truncated_export_gives_way_to_its_weights(cli):
+    Path("train").mkdir()
+    shutil.copy(DEMO_FOLDER / "step83124.safetensors", "train")
+    Path("train/step83124.onnx").write_bytes((DEMO_FOLDER / "step83124.onnx").read_bytes()[:500])
+    result = cli("sweep", "train", "--episodes=1", "--max-steps=2", "--trust-checkpoint")
+    assert "step83124.onnx" in result.err
+    assert load_run(cells("runs/train/sweep")[0]).manifest.checkpoint.path.endswith("safetensors")
