@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from roboeval.config.layers import flattened
@@ -16,7 +16,7 @@ EVALUATION_KEYS = (
 
 _NEVER_THE_SAME = ("ckpt", "provenance.command")
 _TASK_KEYS = (
-    *("env", "env_kwargs", "max_steps", "success_rule"),
+    *("env", "env_kwargs", "max_steps", "success_rule", "tasks"),
     *("provenance.model_hash", "provenance.code_sha256.env"),
 )
 _TIMING_CAUSES = {
@@ -50,9 +50,40 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     }
 
 
+def same_environment(a: Run, b: Run) -> bool:
+    """Whether both name one environment with the same arguments. Its code may have been edited."""
+    if a.manifest is None or b.manifest is None:
+        return False
+    arguments = [each.config["env_kwargs"] for each in (a.manifest, b.manifest)]
+    return a.manifest.task == b.manifest.task and arguments[0] == arguments[1]
+
+
+def same_success_signal(a: Run, b: Run) -> bool:
+    """Whether the very same code said what a success is."""
+    changed = differing([settings_of(a), settings_of(b)])
+    edited = any(_under(key, ["provenance.code_sha256.env"]) for key in changed)
+    return same_environment(a, b) and not edited
+
+
+def differing_tasks(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """What other tools' files say of their tasks, if not the same tasks in the same shares."""
+    tasks = [run.tasks for run in runs]
+    shares = [{name: n / each.total() for name, n in each.items()} for each in tasks if each]
+    if all(each == shares[0] for each in shares):
+        return {}
+    if all(each.keys() == shares[0].keys() for each in shares):
+        return {"tasks": [[f"{name} x{n}" for name, n in each.items()] or None for each in tasks]}
+    return {"tasks": [list(each) or None for each in tasks]}
+
+
+def task_changes(keys: Iterable[str]) -> list[str]:
+    """Those of the keys that make it another task."""
+    return [key for key in keys if _under(key, _TASK_KEYS)]
+
+
 def consequences(differences: Mapping[str, list[Any]]) -> list[str]:
     warnings = []
-    if changed := [key for key in differences if _under(key, _TASK_KEYS)]:
+    if changed := task_changes(differences):
         warnings.append(
             f"The runs weren't scored on the same task ({', '.join(changed)}), "
             "so a difference may not be the policy's."

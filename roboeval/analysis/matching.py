@@ -80,9 +80,13 @@ def any_raced(*runs: Run) -> bool:
     return any(run.manifest and run.manifest.raced for run in runs)
 
 
-def seed_of(episode: Episode) -> tuple[str, int | None]:
-    """With its task, since the tasks of a benchmark use the same seeds."""
-    return getattr(episode, "task", ""), episode.seed
+def several_tasks(*runs: Run) -> bool:
+    return len({task for run in runs for task in run.tasks}) > 1
+
+
+def seed_of(episode: Episode, by_task: bool) -> tuple[str, int | None]:
+    """With its task if `by_task`, since the tasks of a benchmark use the same seeds."""
+    return getattr(episode, "task", "") if by_task else "", episode.seed
 
 
 def match(a: Run, b: Run) -> Match:
@@ -106,8 +110,9 @@ def match(a: Run, b: Run) -> Match:
 
 
 def same_seeds(a: Run, b: Run) -> _Partners:
-    others = {seed_of(episode): episode for episode in b.episodes if episode.seed is not None}
-    return [(each, others[seed_of(each)]) for each in a.episodes if seed_of(each) in others]
+    by_task = several_tasks(a, b)
+    others = {seed_of(each, by_task): each for each in b.episodes if each.seed is not None}
+    return [(each, others[key]) for each in a.episodes if (key := seed_of(each, by_task)) in others]
 
 
 def _moved_starts(same_seed: _Partners) -> list[str]:

@@ -81,12 +81,27 @@ def distinct_labels(runs: Sequence[Run]) -> list[str]:
         [run.manifest.provenance.backend if run.manifest else "" for run in runs],
         [run.path.parent.name for run in runs],
         [run.path.name.removeprefix("rollout-") for run in runs],
-        [str(at + 1) for at in range(len(runs))],
     ]
     labels = [run.label for run in runs]
     for label, count in Counter(labels).items():
+        if count == 1:
+            continue
         sharing = [at for at, each in enumerate(labels) if each == label]
-        telling = next(q for q in qualifiers if len({q[at] for at in sharing}) == count)
-        for at in sharing if count > 1 else ():
-            labels[at] = f"{label} ({telling[at]})" if telling[at] else label
+        candidates = [
+            *([qualifier[at] for at in sharing] for qualifier in qualifiers),
+            _unshared_parts([runs[at].path for at in sharing]),
+            [str(at + 1) for at in sharing],
+        ]
+        telling = next(each for each in candidates if len(set(each)) == count)
+        for at, text in zip(sharing, telling, strict=True):
+            labels[at] = f"{label} ({text})" if text else label
     return labels
+
+
+def _unshared_parts(paths: Sequence[Path]) -> list[str]:
+    """Each path without the folders that all of them begin with, or end with."""
+    rests = [path.parts for path in paths]
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while all(rests) and len({parts[end] for parts in rests}) == 1:
+            rests = [parts[rest] for parts in rests]
+    return ["/".join(parts) for parts in rests]

@@ -65,9 +65,10 @@ def summary_episodes(totals: Sequence[Totals]) -> tuple[Episode, ...]:
 
 
 class TaskEpisode(Episode):
-    """An episode of a benchmark with several tasks, which use the same seeds."""
+    """An episode of a benchmark, whose tasks use the same seeds."""
 
     task: str
+    """Empty where the file doesn't say."""
 
 
 class _Outcome(Record):
@@ -108,7 +109,8 @@ class EvalInfo(Record):
             metrics = task.metrics
             rows = zip(metrics.sum_rewards, metrics.max_rewards, metrics.successes, strict=True)
             unseeded = [_Outcome(sum_reward=s, max_reward=m, success=ok) for s, m, ok in rows]
-            name = f"{task.task_group}/{task.task_id}" if len(self.per_task) > 1 else ""
+            parts = (task.task_group, task.task_id)
+            name = "/".join(str(part) for part in parts if part is not None)
             yield from ((name, outcome) for outcome in metrics.per_episode or unseeded)
 
 

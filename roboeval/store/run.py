@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -61,6 +62,12 @@ class Run:
     @property
     def avg_reward(self) -> float | None:
         return mean_of(episode.reward for episode in self.episodes)
+
+    @cached_property
+    def tasks(self) -> Counter[str]:
+        """How many episodes each task has, where another tool's file names them."""
+        named = (each for each in self.episodes if isinstance(each, foreign.TaskEpisode))
+        return Counter(each.task for each in named if each.task)
 
     @property
     def label(self) -> str:

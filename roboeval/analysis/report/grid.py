@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from roboeval.analysis.matching import seed_of
+from roboeval.analysis.matching import seed_of, several_tasks
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -27,9 +27,10 @@ MAX_EMBEDDED_BYTES = 200_000_000
 def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
     """A row for each seed, those with the most failures first."""
     rows: dict[str, list[Episode | None]] = {}
+    by_task = several_tasks(*runs)
     for at, run in enumerate(runs):
         for episode in run.episodes:
-            task, seed = seed_of(episode)
+            task, seed = seed_of(episode, by_task)
             name = f"episode {episode.index}" if seed is None else f"{task} seed {seed}".strip()
             rows.setdefault(name, [None] * len(runs))[at] = episode
     videos = _Videos(runs, page, embed)
