@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
 
-from roboeval.analysis.differences import consequences, differing, settings_of
+from roboeval.analysis.differences import (
+    consequences,
+    differing,
+    differing_tasks,
+    same_success_signal,
+    settings_of,
+)
+from roboeval.analysis.drift import drift_warnings
 from roboeval.analysis.matching import any_raced
 from roboeval.analysis.pairs import judge
 from roboeval.analysis.results import Comparison, RunResult
@@ -87,15 +94,39 @@ def compare_runs(
 ) -> Comparison:
     check_margin(margin)
     labels, stages = labels or distinct_labels(runs), _stages(runs)
+    runs, success_warnings = _with_failures_known(runs, labels)
     results = [
         _result(run, label, stages, success_reward) for run, label in zip(runs, labels, strict=True)
     ]
     pairs, pairing_warnings = judge(runs, labels, margin)
-    differences = differing([settings_of(run) for run in runs])
-    warnings = [*_warnings(runs, results), *pairing_warnings, *consequences(differences)]
+    differences = differing([settings_of(run) for run in runs]) | differing_tasks(runs)
+    warnings = [
+        *success_warnings,
+        *_warnings(runs, results),
+        *pairing_warnings,
+        *consequences(differences),
+        *drift_warnings(runs, labels),
+    ]
     return Comparison(
         runs=results, pairs=pairs, differences=differences, warnings=warnings, margin=margin
     )
+
+
+def _with_failures_known(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """Some tasks report success and say nothing otherwise, so a run with none seems to lack it."""
+    knowing = [run for run in runs if run.success_rate is not None]
+    scored, warnings = [], []
+    for run, label in zip(runs, labels, strict=True):
+        if run.success_rate is None and any(same_success_signal(run, other) for other in knowing):
+            failed = tuple(each.model_copy(update={"success": False}) for each in run.episodes)
+            scored.append(dataclasses.replace(run, episodes=failed))
+            warnings.append(
+                f"{label}: the task never reported success, as it did in another run, so every "
+                "episode counts as a failure. Have it report False in place of None."
+            )
+        else:
+            scored.append(run)
+    return scored, warnings
 
 
 def _stages(runs: Sequence[Run]) -> range:

@@ -10,9 +10,10 @@ import numpy as np
 
 from roboeval.analysis import margin as margin_tests
 from roboeval.analysis import statistics
+from roboeval.analysis.differences import same_environment
 from roboeval.analysis.matching import any_raced, match
 from roboeval.analysis.results import Difference, Metric, Pair, Verdict
-from roboeval.analysis.sequential import anytime_p_value
+from roboeval.analysis.sequential import ANYTIME_TEST, anytime_p_value
 from roboeval.analysis.statistics import ALPHA, Evidence
 from roboeval.store.run import Run
 
@@ -114,7 +115,7 @@ class _Contest:
             anytime_p_value(*map(len, self.match.sole_successes(with_repeats)))
             for with_repeats in (False, True)
         )
-        return Evidence("anytime-valid", difference, None, p_value, 0)
+        return Evidence(ANYTIME_TEST, difference, None, p_value, 0)
 
     def _test_margin(self, margin: float) -> _MarginAnswer:
         if self._raced:
@@ -147,6 +148,9 @@ class _Contest:
             return "a run is incomplete, and the episodes that finish first are no fair sample"
         if self._raced and self.evidence.p_value is None:
             return "a race stopped these runs, and only paired successes can be tested after that"
+        knows_success = {run.success_rate is not None for run in self._runs}
+        if len(knows_success) > 1 and same_environment(*self._runs):
+            return "only one of these runs of the same task knows success, and reward can mislead"
         if self._metric != "success" and favoured.score.not_ok:
             return (
                 "the run that reward favours has episodes that were cut short, which spares them "

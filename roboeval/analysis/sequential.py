@@ -22,6 +22,7 @@ from scipy import special
 from roboeval.analysis.statistics import ALPHA
 
 Entrant = TypeVar("Entrant")
+ANYTIME_TEST = "anytime-valid"
 
 
 @functools.cache
