@@ -46,6 +46,7 @@ def command(
     """
     from roboeval.analysis import formats
     from roboeval.analysis.comparison import compare_runs, scored_runs
+    from roboeval.analysis.gate import gate_warnings
 
     if json + markdown + csv > 1:
         raise ConfigError("Choose one of --json, --markdown and --csv.")
@@ -59,7 +60,10 @@ def command(
         log.info("report  %s", write_report(scored, comparison, html, embed_videos=embed_videos))
     as_text = formats.as_markdown if markdown else formats.as_csv if csv else formats.as_text
     print(comparison.model_dump_json(indent=2) if json else as_text(comparison))
-    for warning in comparison.warnings:
+    warnings = list(comparison.warnings)
+    if fail_on_regression and margin is None and not comparison.regressed:
+        warnings += gate_warnings(comparison)
+    for warning in warnings:
         log.warning("%s", printable(warning))
     if fail_on_regression and comparison.regressed:
         raise Exit(1)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from roboeval import compare, load_run, rollout
+from tests.analysis.samples import outcomes, paired, run_of
 from tests.support import Scripted, counter_run, legacy_run, python, read_json
 
 
@@ -302,3 +303,109 @@ def test_f5_a_name_that_the_output_cannot_encode_is_still_listed():
     listed = python("-m", "roboeval", "list", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert listed.returncode == 0, listed.stderr
     assert "résultats" in listed.stdout
+
+
+def test_copies_that_go_with_the_outcome_leave_equal_rates_undecided():
+    won, own = outcomes(22, 40), np.arange(1, 41)
+    a = run_of(won, copies=np.where(won, 0, own))
+    b = run_of(won, first_seed=100, copies=np.where(won, own, 0))
+    pair = compare(a, b).pairs[0]
+    assert (pair.verdict, pair.difference, pair.p_value) == ("undecided", 0, 1)
+    assert pair.difference_ci95[0] < 0 < pair.difference_ci95[1]
+
+
+def test_starts_that_each_come_round_equally_often_count_once():
+    a, b = paired(3, 1, 9, 2)
+    starts = np.arange(60) % 15
+    once = compare(run_of(a), run_of(b)).pairs[0]
+    often = compare(run_of(a[starts], copies=starts), run_of(b[starts], copies=starts)).pairs[0]
+    assert (often.verdict, often.p_value) == ("b_better", once.p_value)
+    assert often.difference_ci95 == pytest.approx(once.difference_ci95)
+
+
+@pytest.mark.parametrize("flaw", ["gap", "interrupted", "running", "failed"])
+def test_an_incomplete_run_gets_no_verdict_and_fails_the_gate(cli, flaw):
+    a, b = counter_run([]), counter_run(range(10), name="step2")
+    if flaw == "gap":
+        shutil.rmtree(b.path / "ep03")
+    else:
+        edit_json(b.path / "run.json", lambda data: data.update(status=flaw))
+    for runs in ((a.path, b.path), (b.path, a.path)):
+        pair = compare(runs, margin=5).pairs[0]
+        assert pair.p_value < 0.01
+        assert (pair.verdict, pair.within_margin) == ("undecided", None)
+        result = cli("compare", *runs, "--fail-on-regression")
+        assert result.code == 1
+        assert "no verdict: a run is incomplete" in result.out
+
+
+def test_a_run_that_a_race_stopped_is_complete():
+    runs = counter_run([], 12), counter_run(range(30), 30, "step2")
+    for run in runs:
+        edit_json(run.path / "run.json", lambda data: data.update(raced=True))
+    found = compare(*(run.path for run in runs), margin=5)
+    assert (found.pairs[0].verdict, found.regressed) == ("b_better", False)
+    assert "a race" in found.pairs[0].margin_withheld
+
+
+def test_a_task_that_only_ever_reports_success_is_not_judged_on_reward():
+    winner, idler = counter_run(range(10)), counter_run([], name="step2")
+    for file in idler.path.glob("ep*/episode.json"):
+        edit_json(file, lambda data: data.update(success=None, reward=1000))
+    found = compare(winner.path, idler.path)
+    assert (found.pairs[0].metric, found.pairs[0].verdict) == ("success", "a_better")
+    assert found.runs[1].success_rate == 0
+    assert "never reported success" in found.warnings[0]
+
+    edited = {"code_sha256": {"env": "other"}}
+    edit_json(idler.path / "run.json", lambda data: data["provenance"].update(edited))
+    found = compare(winner.path, idler.path)
+    assert (found.runs[1].success_rate, found.pairs[0].verdict) == (None, "undecided")
+
+
+@pytest.mark.parametrize("first_seed", [0, 100])
+def test_a_reward_verdict_is_possible_among_many_runs(first_seed):
+    a, b = np.random.default_rng(0).normal([[0], [10]], 1, (2, 20))
+    first = run_of(a, "reward")
+    found = compare(first, run_of(b, "reward", first_seed), *[first] * 150)
+    assert found.pairs[0].verdict == "b_better"
+
+
+@pytest.mark.parametrize(
+    ("wins", "episodes", "options", "warns"),
+    [(5, 5, {}, True), (3, 20, {}, True), (5, 5, {"signal": False}, True), (6, 6, {}, False)],
+)
+def test_a_gate_that_cannot_fail_says_so(cli, wins, episodes, options, warns):
+    counter_run(range(wins), episodes, env_kwargs=options)
+    counter_run([] if warns else range(wins), episodes, "step2", env_kwargs=options)
+    result = cli("compare", "step1", "step2", "--fail-on-regression")
+    assert (result.code, "--margin" in result.err) == (0, warns)
+    assert "--margin" not in cli("compare", "step1", "step2").err
+
+
+def write_eval_info(folder, **episodes_by_task):
+    tasks = [
+        eval_info("seeded", [True] * count)["per_task"][0] | {"task_group": name}
+        for name, count in episodes_by_task.items()
+    ]
+    Path(folder).mkdir(parents=True)
+    Path(folder, "eval_info.json").write_text(json.dumps({"per_task": tasks}))
+    return folder
+
+
+def test_results_in_folders_of_one_name_are_told_apart_by_their_parents():
+    folders = [write_eval_info(f"{name}/out/eval", pick=2) for name in ("a/x", "a/y", "b/x")]
+    found = compare(folders)
+    assert [run.label for run in found.runs] == ["eval (a/x)", "eval (a/y)", "eval (b/x)"]
+    assert found.differences == {}
+
+
+def test_results_on_other_tasks_are_not_paired_and_the_tasks_are_listed():
+    found = compare(write_eval_info("a", pick=4), write_eval_info("b", place=4))
+    assert found.differences == {"tasks": [["pick/0"], ["place/0"]]}
+    assert not found.pairs[0].paired
+    assert any("same task (tasks)" in warning for warning in found.warnings)
+
+    even = write_eval_info("even", pick=2, place=2)
+    assert compare(even, write_eval_info("more", place=4, pick=4)).differences == {}
+    assert "tasks" in compare(even, write_eval_info("uneven", pick=6, place=2)).differences
