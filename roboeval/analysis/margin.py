@@ -169,7 +169,7 @@ def unpaired_reward(a: np.ndarray, b: np.ndarray, margin: float) -> MarginEviden
 
 def _allowed(a: np.ndarray, margin: float) -> np.ndarray:
     """Rewards whose mean is lower than a's by the margin. Scaling keeps a's own noise in it."""
-    return a * (1 - math.copysign(margin, a.mean()))
+    return np.asarray(a * (1 - math.copysign(margin, a.mean())))
 
 
 def _swing(a: np.ndarray, b: np.ndarray) -> float:

@@ -11,17 +11,7 @@ from scipy import stats
 
 from roboeval.analysis import statistics
 from roboeval.store.score import wilson_interval
-
-
-def outcomes(successes, count):
-    return np.arange(count) < successes
-
-
-def paired(both, only_a, only_b, neither):
-    counts = [both, only_a, only_b, neither]
-    return np.repeat([True, True, False, False], counts), np.repeat(
-        [True, False, True, False], counts
-    )
+from tests.analysis.samples import outcomes, paired
 
 
 def test_known_values():
@@ -78,7 +68,7 @@ def test_swapping_the_runs_mirrors_the_result(rows):
         assert -1 - 1e-9 <= there.interval[0] <= there.difference <= there.interval[1] <= 1 + 1e-9
 
 
-@pytest.mark.parametrize(("episodes", "rate"), [(5, 0.5), (20, 0.8), (60, 0.5)])
+@pytest.mark.parametrize(("episodes", "rate"), [(14, 0.5), (20, 0.8), (60, 0.5)])
 def test_equal_policies_get_at_most_5_percent_false_verdicts(episodes, rate):
     @functools.cache
     def mcnemar(only_a, only_b):
@@ -92,14 +82,14 @@ def test_equal_policies_get_at_most_5_percent_false_verdicts(episodes, rate):
     tests = [lambda a, b: mcnemar(sum(a & ~b), sum(b & ~a)), lambda a, b: fisher(sum(a), sum(b))]
     for test in tests:
         p_values = [[test(first, other) for other in rest] for first, *rest in trials]
-        assert np.mean([row[0] < 0.05 for row in p_values]) <= 0.05
-        assert np.mean([min(statistics.holm(row)) < 0.05 for row in p_values]) <= 0.05
+        assert 0 < np.mean([row[0] < 0.05 for row in p_values]) <= 0.05
+        assert 0 < np.mean([min(statistics.holm(row)) < 0.05 for row in p_values]) <= 0.05
 
 
 @pytest.mark.parametrize("test", [statistics.paired_reward, statistics.unpaired_reward])
 def test_equal_staged_rewards_get_at_most_5_percent_false_verdicts(test):
-    trials = np.random.default_rng(2).choice([0.0, 2.0, 4.0], (300, 2, 5))
-    assert np.mean([test(a, b).p_value < 0.05 for a, b in trials]) <= 0.05
+    trials = np.random.default_rng(2).choice([0.0, 2.0, 4.0], (300, 2, 12))
+    assert 0 < np.mean([test(a, b).p_value < 0.05 for a, b in trials]) <= 0.05
 
 
 def test_the_episodes_said_to_be_needed_are_about_enough():

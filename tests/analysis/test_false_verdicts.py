@@ -1,0 +1,148 @@
+"""One seeded simulation that holds every verdict to at most 5% false.
+
+Each kind of sample is drawn twice over: from equal policies, where "better" and "worse" are false,
+and with b exactly the margin worse, where "yes" and "no" are each held to 5%.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from roboeval.analysis.matching import match
+from roboeval.analysis.pairs import judge
+from roboeval.analysis.sequential import survivors
+from tests.analysis.samples import run_of
+
+MARGIN = 10
+TRIALS = int(os.environ.get("VERDICT_TRIALS", 200))
+ELSEWHERE = 10_000
+"""A first seed that shares none with the other run, so that nothing pairs."""
+MOST_FALSE = stats.binom.isf(0.01, TRIALS, 0.05)
+"""A true rate of 5% gives more false verdicts than this in one simulation of a hundred."""
+
+
+def successes(rate):
+    return lambda rng, count, loss: rng.random(count) < rate - loss
+
+
+def bell(rng, count, loss):
+    return rng.normal(100 * (1 - loss), 40, count)
+
+
+def costs(rng, count, loss):
+    return -rng.exponential(100 * (1 + loss), count)
+
+
+def falls(rng, count, loss):
+    """It falls in 4% of episodes, and a worse policy falls more often."""
+    return rng.normal(100, 1, count).round() * (rng.random(count) < 0.96 * (1 - loss))
+
+
+def stages(rng, count, loss):
+    return 2.0 * rng.binomial(2, 0.6 * (1 - loss), count)
+
+
+def metric_of(values):
+    return "success" if values.dtype == bool else "reward"
+
+
+def plain(draw, a_count, b_count=None):
+    """Paired, unless b has a count of its own."""
+
+    def sample(rng, loss):
+        a, b = draw(rng, a_count, 0), draw(rng, b_count or a_count, loss)
+        return run_of(a, metric_of(a)), run_of(b, metric_of(b), ELSEWHERE if b_count else 0)
+
+    return sample
+
+
+def only_losing(rng, loss):
+    """b is a, but for the episodes that it drops. A few seeds may well show none of those."""
+    a = rng.normal(100, 1, 20)
+    return run_of(a, "reward"), run_of(a * (rng.random(20) >= loss), "reward")
+
+
+def copies_go_with_the_outcome(draw, first_seed):
+    """a's good episodes are all identical, and so are b's bad ones."""
+
+    def sample(rng, loss):
+        a, b = draw(rng, 40, 0), draw(rng, 40, loss)
+        own = np.arange(1, 41)
+        return (
+            run_of(a, metric_of(a), copies=np.where(a == a.max(), 0, own)),
+            run_of(b, metric_of(b), first_seed, copies=np.where(b == b.min(), 0, own)),
+        )
+
+    return sample
+
+
+def few_starts(draw, first_seed):
+    """Fifteen starts, each of which comes round four times."""
+
+    def sample(rng, loss):
+        starts = np.arange(60) % 15
+        a, b = draw(rng, 15, 0)[starts], draw(rng, 15, loss)[starts]
+        return run_of(a, metric_of(a), 0, starts), run_of(b, metric_of(b), first_seed, starts)
+
+    return sample
+
+
+def interrupted(rng, loss):
+    """Successes end sooner, so they are most of what b had finished."""
+    a, b = (successes(0.4)(rng, 40, each) for each in (0, loss))
+    finished = b[b | (rng.random(40) < 0.1)]
+    return run_of(a), run_of(finished, first_seed=ELSEWHERE, gap="some are missing")
+
+
+SAMPLES = {
+    "paired success": plain(successes(0.6), 60),
+    "paired success, few and near 100%": plain(successes(1), 20),
+    "unpaired success": plain(successes(0.6), 40, 40),
+    "unequal success, near 100%": plain(successes(0.98), 100, 20),
+    "paired reward": plain(bell, 50),
+    "paired reward, few stages": plain(stages, 12),
+    "paired reward, rare losses": only_losing,
+    "unpaired costs": plain(costs, 30, 15),
+    "skewed reward, 50 against 500": plain(falls, 50, 500),
+    "skewed reward, 100 against 20": plain(falls, 100, 20),
+    "paired success, copies by outcome": copies_go_with_the_outcome(successes(0.55), 0),
+    "unpaired success, copies by outcome": copies_go_with_the_outcome(successes(0.55), ELSEWHERE),
+    "unpaired reward, copies by outcome": copies_go_with_the_outcome(stages, ELSEWHERE),
+    "paired reward, few starts": few_starts(bell, 0),
+    "unpaired success, few starts": few_starts(successes(0.6), ELSEWHERE),
+    "interrupted": interrupted,
+}
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_at_most_5_percent_of_verdicts_are_false(kind):
+    rng = np.random.default_rng(0)
+
+    def pairs(loss, margin):
+        return [judge(SAMPLES[kind](rng, loss), "ab", margin)[0][0] for _ in range(TRIALS)]
+
+    answers = [pair.within_margin for pair in pairs(MARGIN / 100, MARGIN)]
+    false = {
+        "better or worse": sum(pair.verdict != "undecided" for pair in pairs(0, None)),
+        "yes": answers.count(True),
+        "no": answers.count(False),
+    }
+    print(f"\n{kind}:", ", ".join(f"{name} {n / TRIALS:.1%}" for name, n in false.items()))
+    assert max(false.values()) <= MOST_FALSE, false
+
+
+def test_copies_that_go_with_the_outcome_do_not_decide_a_race():
+    rng, dropped = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        a, b = rng.random((2, 120)) < 0.5
+        # Only a's lone successes vary, so keeping one of each episode would leave b a single win.
+        copies = np.where(a & ~b, np.arange(120) + 4, 2 * a + b)
+        for count in (40, 80, 120):
+            runs = [run_of(side[:count], copies=copies) for side in (a, b)]
+            wins = [len(seeds) for seeds in match(*runs).sole_successes()]
+            if len(survivors([0, 1], [0, 1], lambda x, y, wins=wins: (wins[x], wins[y]))) == 1:
+                dropped += 1
+                break
+    assert dropped <= 0.05 * TRIALS
