@@ -112,18 +112,7 @@ class GymEnv:
             raise RenderError(f"{error}, or pass --no-video.") from None
 
     def check_frames(self, views: Sequence[View]) -> None:
-        """Warn of a black first frame, which is how a drawing fault usually shows."""
-        frames = {camera: self.render(camera, size) for camera, size in views}
-        for key, value in self.read(list(self._paths)).items():
-            if value.dtype == np.uint8 and value.ndim >= 3 and value.shape[-1] == 3:
-                frames.setdefault(key, value)
-        for name, frame in frames.items():
-            if not frame.any():
-                log.warning(
-                    "The first frame of '%s' is all black. Check the scene's lights and camera, "
-                    "and that the environment makes its OpenGL context current before it draws.",
-                    name,
-                )
+        """Choose between our frames and the environment's own. Here there are only its own."""
 
     def close(self) -> None:
         if hasattr(self, "_env"):
@@ -239,7 +228,6 @@ class MujocoGymEnv(GymEnv):
     def check_frames(self, views: Sequence[View]) -> None:
         if views:
             self._own_cameras |= self._choose_own_pictures(views)
-        super().check_frames(views)
 
     def _choose_own_pictures(self, views: Sequence[View]) -> set[str]:
         if not self._has_own_picture() or self._own_cameras.issuperset(dict(views)):

@@ -96,9 +96,12 @@ def test_a_render_that_fails_leaves_our_picture_with_a_warning(caplog):
 
 
 def test_a_black_first_observation_warns(caplog):
-    with closing(make_env(TASKS, {"kind": "dark", "pixels": True})) as env:
-        check_frames(env, [])
-    assert "'pixels' is all black" in caplog.text
+    looking = Scripted(
+        lambda _: np.ones((1, 1)), inputs={"image": {"camera": "pixels", "size": SIZE}}
+    )
+    kwargs = {"kind": "dark", "pixels": True}
+    rollout(looking, env=TASKS, env_kwargs=kwargs, episodes=1, max_steps=1, no_video=True)
+    assert "'pixels' is blank: every pixel is [0, 0, 0]" in caplog.text
 
 
 def test_a_model_built_at_each_reset_is_drawn_as_in_a_plain_loop():
