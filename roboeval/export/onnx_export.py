@@ -266,7 +266,10 @@ def _portable_spec(
     """The spec as it was run, without what only torch needs, or only this machine has."""
     spec, config = reference.policy.spec, reference.config
     inputs = {
-        name: each.model_copy(update={"previous_output": outputs.get(each.previous_output or "")})
+        name: each.model_copy(
+            # The graph takes every batch first.
+            update={"previous_output": outputs.get(each.previous_output or ""), "batch_axis": None}
+        )
         for name, each in spec.inputs.items()
     }
     renamed = {
