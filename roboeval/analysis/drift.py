@@ -16,7 +16,7 @@ from roboeval.store.run import Run
 
 _PATCH = 4
 _ROUNDING_OVERALL, _ROUNDING_IN_A_PATCH = 3, 64
-"""In levels of 255. Renderers round and smooth edges differently, which stays below these."""
+"""In levels of 255. Renderers round and smooth edges differently, which seldom exceeds these."""
 _RENDERING_KEYS = ("provenance.gl_renderer", "provenance.packages.mujoco")
 
 

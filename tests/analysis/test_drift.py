@@ -1,11 +1,14 @@
 """Frames that differ between runs from the same start."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from roboeval import compare
+from roboeval import compare, rollout
 from roboeval.store.episode import FIRST_FRAMES, write_first_frames
-from tests.support import counter_run
+from tests.support import ASSETS, Scripted, counter_run
 
 SCENE = np.random.default_rng(0).integers(40, 200, (32, 32, 3), np.uint8)
 
@@ -54,3 +57,18 @@ def test_damaged_frames_cost_only_a_warning():
     runs = counter_run([], 1), counter_run([], 1, "step2")
     (runs[0].path / "ep00" / FIRST_FRAMES).write_text("cut short")
     assert any("frames weren't compared" in warning for warning in compare(runs).warnings)
+
+
+def test_a_scene_that_mujoco_draws_darker_is_found_in_what_rollouts_keep():
+    def run_under(light, folder):
+        scene = Path(shutil.copytree(ASSETS, folder), "slider.xml")
+        scene.write_text(scene.read_text().replace('ambient="1 1 1"', f'ambient="{light}"'))
+        policy = Scripted(inputs={"image": {"camera": "marks", "size": "32x32"}})
+        env = f"{folder}/tasks.py:Slider"
+        return rollout(policy, env=env, episodes=1, max_steps=2, no_video=True)
+
+    runs = run_under("1 1 1", "a"), run_under("1 1 1", "b"), run_under(".5 .5 .5", "c")
+    found = compare(runs)
+    (warning,) = (each for each in found.warnings if "frames" in each)
+    for part in (found.runs[2].label, "marks 32x32", "darker"):
+        assert part in warning
