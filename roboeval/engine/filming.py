@@ -12,6 +12,7 @@ from roboeval.engine.process import leaving_as_found, opened_env
 from roboeval.errors import RenderError, RoboevalError
 from roboeval.sim.encoder import ffmpeg_path
 from roboeval.sim.env import Env, Replayable
+from roboeval.sim.simulation import reset_env
 from roboeval.sim.video import Film, replay, use_quality
 from roboeval.store import layout
 from roboeval.store.episode import STEP_KEYS, read_trajectory
@@ -46,7 +47,7 @@ class Replayer:
         states = {key: rows for key, rows in trajectory.items() if key not in STEP_KEYS}
         if len(trajectory["reward"]) and states:
             with users_code(f"Filming {folder.name}"):
-                self.env.reset(seed)  # For whatever a reset sets that a snapshot doesn't hold.
+                reset_env(self.env, seed)  # For whatever it sets that a snapshot doesn't hold.
                 replay(self.env, states, _files(folder, cameras), self._config)
 
     def close(self) -> None:

@@ -27,7 +27,7 @@ from roboeval.policy.probes import check_batching, find_state, predict
 from roboeval.policy.protocol import Arrays, Backend
 from roboeval.sim.clock import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
-from roboeval.sim.simulation import clear_warnings, start_hash
+from roboeval.sim.simulation import reset_env, start_hash
 
 log = logging.getLogger(__name__)
 
@@ -139,8 +139,7 @@ def _check_reset(env: Env, seed: int) -> bool | None:
     hashes = set()
     for _ in range(2):
         seed_globals(seed)
-        clear_warnings(env)
-        success = as_flag(getattr(env.reset(seed), "success", None))
+        success = as_flag(getattr(reset_env(env, seed), "success", None))
         hashes.add(start_hash(env))
     if len(hashes) > 1:
         log.warning(

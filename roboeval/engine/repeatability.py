@@ -18,7 +18,7 @@ import numpy as np
 from roboeval.engine.seeds import seed_globals
 from roboeval.sim.clock import timed_step
 from roboeval.sim.env import Env
-from roboeval.sim.simulation import clear_warnings, start_hash
+from roboeval.sim.simulation import reset_env, start_hash
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 
@@ -72,8 +72,7 @@ def check_repeatable(env: Env, recorded: Sequence[Opening]) -> list[str]:
 
 def _step_through(env: Env, opening: Opening) -> _Course:
     seed_globals(opening.seed)
-    clear_warnings(env)
-    env.reset(opening.seed)
+    reset_env(env, opening.seed)
     start, digest, seconds = start_hash(env), hashlib.sha256(), []
     for action in opening.actions:
         result, length = timed_step(env, action.copy())

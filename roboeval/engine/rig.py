@@ -31,7 +31,7 @@ from roboeval.sim.env import Env, Replayable, as_flag
 from roboeval.sim.holding import Hold
 from roboeval.sim.loading import check_frames
 from roboeval.sim.perturb import check_perturbation, perturbed
-from roboeval.sim.simulation import check_stable, clear_warnings, start_hash, unwatched_data
+from roboeval.sim.simulation import check_stable, reset_env, start_hash, unwatched_data
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -117,8 +117,7 @@ class Rig:
         """Reset everything, and return the environment as the policy is to meet it."""
         seed_globals(trace.seed)
         self.policy.reset(derived_seed(trace.seed, Stream.POLICY))
-        clear_warnings(env)
-        trace.success_at_reset = as_flag(getattr(env.reset(trace.seed), "success", None))
+        trace.success_at_reset = as_flag(getattr(reset_env(env, trace.seed), "success", None))
         trace.start_hash = start_hash(env)
         config, chance = self.config, derived_seed(trace.seed, Stream.PERTURBATION)
         seen = perturbed(env, config.perturb, config.policy.cameras, chance)

@@ -186,7 +186,8 @@ class MujocoGymEnv(GymEnv):
             self._own_cameras.add(OWN_RENDER)
             self.spec = self.spec.model_copy(update={"cameras": (*self.spec.cameras, OWN_RENDER)})
         model = self.simulation.model
-        if model.nu == self.spec.action_dim and not model.nmocap and hold_kind(model) == "zero":
+        direct = model.nu == self.spec.action_dim and not mujoco.get_mjcb_control()
+        if direct and not model.nmocap and hold_kind(model) == "zero":
             self.spec = self.spec.model_copy(update={"hold": "zero"})
         # Gymnasium-Robotics moves its goal marker only when it is about to draw.
         self._marks_goal = all(hasattr(self.unwrapped, n) for n in ("_render_callback", "goal"))
@@ -259,6 +260,7 @@ class MujocoGymEnv(GymEnv):
             return super().render(camera, size)
         if self._marks_goal:
             self.unwrapped._render_callback()
+        self.simulation.refresh_vis()
         return self.simulation.cameras.render(camera, size)
 
     def snapshot(self) -> Snapshot:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from roboeval.config.code import load_object, names_a_file, users_code
 from roboeval.config.env_spec import EnvSpec
 from roboeval.errors import EnvError
-from roboeval.sim import gl
+from roboeval.sim import callbacks, gl
 from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.env import Env
 
@@ -21,10 +21,13 @@ _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
 
 
 def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
-    with users_code(f"Making the environment {name}"):
-        scope = gl.Scope()
+    scope, doing = gl.Scope(), f"Making the environment {name}"
+    with users_code(doing), scope:
+        # A file runs once, so a MuJoCo callback that it sets on import is no one copy's own.
+        factory = load_object(name) if names_a_file(name) else None
+    with users_code(doing), callbacks.set_aside() as own_callbacks:
         with scope:
-            env = _construct(name, kwargs)
+            env = _construct(name, factory, kwargs)
         if _is_gymnasium(env):
             env.scope = scope
         else:
@@ -37,6 +40,7 @@ def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
             )
         if not isinstance(env.spec, EnvSpec):
             raise EnvError(f"The `spec` of {name} must be a roboeval.EnvSpec.")
+    callbacks.confine(env, own_callbacks)
     return env
 
 
@@ -59,14 +63,14 @@ def _is_gymnasium(env: object) -> TypeGuard[GymEnv]:
     return adapters is not None and isinstance(env, adapters.GymEnv)
 
 
-def _construct(name: str, kwargs: Mapping[str, Any]) -> Env:
+def _construct(name: str, factory: Callable[..., Any] | None, kwargs: Mapping[str, Any]) -> Env:
     if name == DEMO_TASK:
         return DemoTransfer(**kwargs)
-    if not names_a_file(name):
+    if factory is None:
         from roboeval.sim.gym_registry import make_gym
 
         return make_gym(name, kwargs, also_known=DEMO_TASK)
-    made = load_object(name)(**kwargs)
+    made = factory(**kwargs)
     if "gymnasium" in sys.modules and isinstance(made, sys.modules["gymnasium"].Env):
         from roboeval.sim.gym_registry import adapt
 
