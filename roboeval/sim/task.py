@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import mujoco
 import numpy as np
@@ -19,12 +20,16 @@ from roboeval.sim.env import Snapshot, StepResult
 from roboeval.sim.holding import HoldKind, hold_kind, servo_rest
 from roboeval.sim.simulation import Simulation
 
+_Hook = TypeVar("_Hook", bound=Callable[[Any, np.ndarray], None])
+_SUBSTEP_MARK = "roboeval_each_substep"
+
 
 class MujocoTask(ABC):
     """Subclass this, set `xml` and write `reward`. The other hooks have defaults.
 
     Hooks read and write `self.model` and `self.data`. Every episode starts from the model as the
-    file describes it, so `initialize` may edit it freely.
+    file describes it, so `initialize` may edit it freely. It may also build a new model, and set
+    both `self.model` and `self.data`.
     """
 
     xml: str | Path
@@ -35,7 +40,19 @@ class MujocoTask(ABC):
     keyframe: str | None = None
     """The keyframe that episodes start from, before `initialize`."""
     hold: HoldKind | None = None
-    """How to keep still under latency. Read from the actuators, unless `apply` is overridden."""
+    """How to keep still under latency. Read from the actuators, unless a hook sets `ctrl`."""
+
+    __substep_hooks: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        marked = (
+            name
+            for base in reversed(cls.__mro__)
+            for name, member in vars(base).items()
+            if inspect.isfunction(member) and _SUBSTEP_MARK in vars(member)
+        )
+        cls.__substep_hooks = tuple(dict.fromkeys(marked))
 
     def __init__(self) -> None:
         self.model = self.load_model()
@@ -80,13 +97,23 @@ class MujocoTask(ABC):
         """Turn an action into controls."""
         self.data.ctrl[:] = action
 
+    @staticmethod
+    def each_substep(method: _Hook) -> _Hook:
+        """Decorates a `method(self, action)` to run before every physics step, as a PD loop does.
+
+        It runs after `apply`. `qpos` and `qvel` are current. As in a plain loop around `mj_step`,
+        sensors and sites may be one physics step behind.
+        """
+        vars(method)[_SUBSTEP_MARK] = True
+        return method
+
     @property
     def action_dim(self) -> int:
         return int(self.model.nu)
 
     def rest_action(self) -> np.ndarray | None:
         """Where `hold` is `repeat`: the action that keeps the robot where it is at reset."""
-        return servo_rest(self.model, self.data) if self._direct_hold() == "repeat" else None
+        return servo_rest(self.model, self.data) if self.__acts_directly() else None
 
     @abstractmethod
     def reward(self) -> float:
@@ -121,6 +148,7 @@ class MujocoTask(ABC):
         )
 
     def reset(self, seed: int) -> StepResult:
+        self.__follow_model()  # A subclass's own reset may have built one.
         self.simulation.restore_pristine_model()
         if self.keyframe is None:
             mujoco.mj_resetData(self.model, self.data)
@@ -128,6 +156,7 @@ class MujocoTask(ABC):
             mujoco.mj_resetDataKeyframe(self.model, self.data, self.model.key(self.keyframe).id)
         mujoco.mj_forward(self.model, self.data)
         self.initialize(np.random.default_rng(seed))
+        self.__follow_model()
         self._substeps = _substeps(self.control_hz, self.model.opt.timestep)
         self.simulation.refresh_assets()
         mujoco.mj_forward(self.model, self.data)
@@ -135,12 +164,39 @@ class MujocoTask(ABC):
 
     def step(self, action: np.ndarray) -> StepResult:
         self.apply(action)
-        self._advance()
+        if self.__substep_hooks:
+            self.__advance_with_hooks(action)
+        else:
+            self._advance()
         self.simulation.check_stable()
         return StepResult(self.reward(), self.success(), self.terminated())
 
+    # Helpers have two underscores, so that no attribute of a subclass can hide them.
+
+    def __follow_model(self) -> None:
+        model, data = self.model, self.data
+        if data.model is not model and data.nbuffer != mujoco.MjData(model).nbuffer:
+            raise EnvError(
+                f"{type(self).__name__} has a new model, but the data of another. "
+                "Set self.data = mujoco.MjData(self.model) too."
+            )
+        self.simulation.follow(model, data)
+
+    def __acts_directly(self) -> bool:
+        """Whether actions reach the actuators as they are."""
+        in_between = self.__substep_hooks or mujoco.get_mjcb_control()
+        return type(self).apply is MujocoTask.apply and not in_between
+
+    def __advance_with_hooks(self, action: np.ndarray) -> None:
+        hooks = [getattr(self, name) for name in self.__substep_hooks]
+        for _ in range(self._substeps):
+            for hook in hooks:
+                hook(action)
+            mujoco.mj_step(self.model, self.data)
+        mujoco.mj_forward(self.model, self.data)
+
     def _direct_hold(self) -> HoldKind | None:
-        return hold_kind(self.model) if type(self).apply is MujocoTask.apply else None
+        return hold_kind(self.model) if self.__acts_directly() else None
 
     def _advance(self) -> None:
         mujoco.mj_step(self.model, self.data, self._substeps)
@@ -152,6 +208,7 @@ class MujocoTask(ABC):
         return {key: np.array(state[key]) for key in keys}
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        self.simulation.refresh_vis()
         return self.simulation.cameras.render(camera, size)
 
     def snapshot(self) -> Snapshot:
