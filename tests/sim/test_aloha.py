@@ -33,6 +33,48 @@ def test_states_rewards_and_frames_are_bit_identical(task):
             np.testing.assert_array_equal(ours.render("top", (640, 480)), seen["pixels"]["top"])
 
 
+def pick_up(arm, above, around):
+    """Actions [65, 14] with which one arm grasps and lifts the cube of seed 0."""
+    pose = np.array([0, -0.96, 1.16, 0, -0.3, 0, 0.1] * 2)
+    joints = slice(0, 7) if arm == "left" else slice(7, 14)
+    moves = []
+    for angles, gripper, steps in [
+        (above, 1, 25),
+        (around, 1, 15),
+        (around, 0, 10),
+        (above, 0, 15),
+    ]:
+        start = pose.copy()
+        pose[joints] = [*angles, gripper]
+        moves.extend(np.linspace(start, pose, steps))
+    return np.float32(moves)
+
+
+@pytest.mark.parametrize(
+    ("arm", "above", "around", "best"),
+    [
+        ("left", [0.07, 0.61, -0.49, 0, 1.08, 0], [0.07, 0.74, -0.31, 0, 0.78, 0], 4),
+        ("right", [-0.12, -0.1, 0.54, 0, 0.75, 0], [-0.12, 0.13, 0.7, 0, 0.37, 0], 2),
+    ],
+)
+def test_a_grasp_earns_what_it_earns_in_gym_alohas_own_loop(arm, above, around, best):
+    name, moves = "gym_aloha/AlohaTransferCube-v0", pick_up(arm, above, around)
+    policy = Scripted(lambda seen: moves[None], inputs={"x": {"state": "agent_pos"}})
+    run = rollout(policy, env=name, episodes=1, max_steps=len(moves), no_video=True)
+    theirs, rewards = gymnasium.make(name), []
+    theirs.unwrapped._env.physics.render = lambda **_: np.zeros((480, 640, 3), np.uint8)  # Slow.
+    theirs.reset(seed=0)
+    for move in moves:
+        _, reward, terminated, _, info = theirs.step(move)
+        rewards.append(reward)
+        if terminated:
+            break
+    assert max(rewards) == best
+    assert run.episodes[0].success == info["is_success"] == (best == 4)
+    with np.load(run.path / "ep00/trajectory.npz") as trajectory:
+        assert trajectory["reward"].tolist() == rewards
+
+
 def test_it_runs_past_its_own_limit_and_draws_nothing_itself():
     policy = Scripted(
         lambda seen: np.repeat(seen["x"][:, None], 50, 1), inputs={"x": {"state": "agent_pos"}}
