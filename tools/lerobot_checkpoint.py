@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ IMAGE = "observation.images.top"
 ARM_POSE = [0, -0.96, 1.16, 0, -0.3, 0, 0.1]
 
 
-def save_checkpoint(folder: Path, kind: str, size: tuple[int, int], **settings: Any) -> Path:
+def save_checkpoint(
+    folder: Path,
+    kind: str,
+    size: tuple[int, int],
+    target: Sequence[float] | None = None,
+    **settings: Any,
+) -> Path:
+    """Its actions wander about the start pose, or keep close to `target`, 14 joint positions."""
     torch.manual_seed(0)
     config = make_policy_config(
         kind,
@@ -30,6 +38,8 @@ def save_checkpoint(folder: Path, kind: str, size: tuple[int, int], **settings: 
     joints = {"mean": pose, "std": spread, "min": pose - spread, "max": pose + spread}
     pixels = {"mean": torch.full((3, 1, 1), 0.4), "std": torch.full((3, 1, 1), 0.25)}
     statistics = {"observation.state": joints, "action": joints, IMAGE: pixels}
+    if target is not None:
+        statistics["action"] = joints | {"mean": torch.tensor(target), "std": spread / 100}
     for part in (
         get_policy_class(kind)(config),
         *make_pre_post_processors(config, dataset_stats=statistics),

@@ -150,12 +150,16 @@ def test_torch_can_still_load_triton_after_a_frame_was_drawn():
 
 
 def test_the_results_of_a_real_lerobot_eval_are_read_and_equal_ours():
-    folder = save_checkpoint(Path("act"), "act", (640, 480), n_action_steps=4, **ACT)
-    command = [*peer(folder.absolute(), episodes=2, steps=3, processes=1)[1:], "--output_dir=out"]
+    # Both arms lunge at the cube, which earns rewards within a few of gym-aloha's slow steps.
+    lunge = [0.02, 0.64, -0.5, 0, 1.09, 0, 0.38, 0, 0.05, 0.81, 0, 0.19, 0, 0.93]
+    folder = save_checkpoint(Path("act"), "act", (640, 480), lunge, n_action_steps=2, **ACT)
+    command = [*peer(folder.absolute(), episodes=2, steps=4, processes=1)[1:], "--output_dir=out"]
     environ = os.environ | {"PYTHONPATH": str(ROOT), "MUJOCO_GL": "egl", "HF_HUB_OFFLINE": "1"}
-    finished = python(*command, env=environ)
+    finished = python(*command, env=environ | {"SAVE_ACTIONS": "taken.npy"})
     assert finished.returncode == 0, finished.stderr
-    ours = rollout(folder, env=ALOHA, episodes=2, max_steps=3, no_video=True)
-    assert [(e.seed, e.success, e.reward) for e in load_run("out").episodes] == [
-        (e.seed, e.success, e.reward) for e in ours.episodes
-    ]
+    theirs = [(e.seed, e.success, e.reward, e.max_reward) for e in load_run("out").episodes]
+    assert theirs == [(0, True, 4, 4), (1, False, 3, 3)]
+    ours = rollout(folder, env=ALOHA, episodes=2, max_steps=4, no_video=True)
+    assert [(e.seed, e.success, e.reward, e.max_reward) for e in ours.episodes] == theirs
+    taken = np.concatenate([actions(ours, 0), actions(ours, 1)])
+    np.testing.assert_allclose(taken, np.load("taken.npy"), rtol=0, atol=1e-6)
