@@ -51,9 +51,11 @@ def test_a_texture_painted_at_reset_is_the_one_drawn():
     class Painted(Slider):
         def load_model(self):
             return mujoco.MjModel.from_xml_string(
-                """<mujoco>
-                <asset><texture type="skybox" builtin="flat" width="8" height="8"/></asset>
-                <worldbody><camera name="sky"/></worldbody></mujoco>"""
+                """<mujoco><visual><headlight active="0"/></visual>
+                <asset><texture name="paint" type="2d" builtin="flat" width="8" height="8"/>
+                  <material name="paint" texture="paint" emission="1"/></asset>
+                <worldbody><camera name="above" pos="0 0 1"/>
+                  <geom type="plane" size="9 9 1" material="paint"/></worldbody></mujoco>"""
             )
 
         def initialize(self, rng):
@@ -65,7 +67,7 @@ def test_a_texture_painted_at_reset_is_the_one_drawn():
     with closing(Painted()) as task:
         for seed in (0, 1):
             task.reset(seed)
-            assert task.render("sky", (8, 8)).mean() == pytest.approx(task.shade, abs=1)
+            assert task.render("above", (8, 8)).mean() == pytest.approx(task.shade, abs=1)
 
 
 def test_e7_a_checkpoint_of_another_rate_is_refused():
