@@ -37,7 +37,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # Linux draws through EGL, which needs no display.
 gl: $(VENV)/.installed
 	@if [ "$$(uname)" = Linux ] && ! $(VENV)/bin/python -c \
-	    "import cv2, roboeval.sim.gl as gl; gl.renderer_name()" 2>/dev/null; then \
+	    "import cv2, roboeval.sim.mujoco.gl as gl; gl.renderer_name()" 2>/dev/null; then \
 	  if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	    apt-get update -qq && apt-get install -y -qq $(MESA); \
 	  else \

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from roboeval.analysis.comparison import compare
-    from roboeval.config.env_spec import EnvSpec
-    from roboeval.config.policy_spec import PolicySpec
+    from roboeval.config.env import EnvSpec
+    from roboeval.config.policy import PolicySpec
     from roboeval.config.rollout import RolloutConfig
     from roboeval.engine.runner import rollout
     from roboeval.errors import RoboevalError
-    from roboeval.policy.protocol import Policy
+    from roboeval.policy.base import Policy
     from roboeval.sim.env import Env, StepResult
-    from roboeval.sim.task import MujocoTask
+    from roboeval.sim.mujoco.task import MujocoTask
     from roboeval.store.reading import load_run
     from roboeval.store.run import Run
 
@@ -35,10 +35,10 @@ __all__ = [
 
 _MODULES = {
     "Env": "sim.env",
-    "EnvSpec": "config.env_spec",
-    "MujocoTask": "sim.task",
-    "Policy": "policy.protocol",
-    "PolicySpec": "config.policy_spec",
+    "EnvSpec": "config.env",
+    "MujocoTask": "sim.mujoco.task",
+    "Policy": "policy.base",
+    "PolicySpec": "config.policy",
     "RoboevalError": "errors",
     "RolloutConfig": "config.rollout",
     "Run": "store.run",

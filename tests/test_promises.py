@@ -12,8 +12,8 @@ import yaml
 
 import roboeval
 from roboeval.cli.main import app
-from roboeval.config.perturbation import Perturbation
-from roboeval.config.policy_spec import ActionSpec, InputSpec, Normalize
+from roboeval.config.env import Perturbation
+from roboeval.config.policy import ActionSpec, InputSpec, Normalize
 from tests.support import CONFIGS, ROOT, contents, counter_run, read_json
 from tools.write_schemas import FOLDER, MODELS, schema_of
 
@@ -132,7 +132,13 @@ def test_real_files_meet_the_schemas():
 
 
 def test_imports_point_one_way():
-    below = {"config": set(), "sim": set(), "policy": set(), "store": set(), "analysis": {"store"}}
+    below = {
+        "config": set(),
+        "sim": {"demo"},
+        "policy": set(),
+        "store": set(),
+        "analysis": {"store"},
+    }
     below["engine"] = {"sim", "policy", "store"}
     below["export"] = below["sweep"] = {"engine", "analysis", *below["engine"]}
     for package, allowed in below.items():
@@ -140,4 +146,4 @@ def test_imports_point_one_way():
             nodes = ast.walk(ast.parse(file.read_text()))
             modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
             used = {name.split(".")[1] for name in modules if name.startswith("roboeval.")}
-            assert used <= {package, "config", "errors", "messages", *allowed}, file
+            assert used <= {package, "config", "errors", "user_code", *allowed}, file

@@ -9,7 +9,7 @@ import numpy as np
 
 from roboeval.analysis.results import Metric
 from roboeval.analysis.statistics import representatives
-from roboeval.messages import listed
+from roboeval.errors import listed
 from roboeval.store.episode import Episode
 from roboeval.store.run import Run
 from roboeval.store.score import distinct

@@ -1,9 +1,9 @@
-"""The verdict between two runs."""
+"""The verdict between two runs, and whether it could have been another."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from roboeval.analysis import margin as margin_tests
 from roboeval.analysis import statistics
 from roboeval.analysis.differences import same_environment
 from roboeval.analysis.matching import any_raced, match
-from roboeval.analysis.results import Difference, Metric, Pair, Verdict
+from roboeval.analysis.results import Comparison, Difference, Metric, Pair, Verdict
 from roboeval.analysis.sequential import ANYTIME_TEST, anytime_p_value
 from roboeval.analysis.statistics import ALPHA, Evidence
 from roboeval.store.run import Run
@@ -178,3 +178,32 @@ def _difference(metric: Metric, found: Evidence) -> Difference:
         difference_ci95=found.interval,
         p_value=found.p_value,
     )
+
+
+def gate_warnings(comparison: Comparison) -> Iterator[str]:
+    """For each later run that would have passed however badly it had done."""
+    for pair in comparison.pairs:
+        if pair.verdict != "undecided":
+            continue
+        lowest = _lowest_p_value(pair, comparison.runs[0].success_rate or 0)
+        if pair.withheld or lowest * len(comparison.pairs) >= statistics.ALPHA:
+            why = "without a verdict" if pair.withheld else "with so few episodes to lose"
+            yield (
+                f"--fail-on-regression can't fail {pair.b} {why}, however badly it does. Run more "
+                "episodes, or use --margin POINTS, which passes only a run that is shown to be "
+                "nearly as good."
+            )
+
+
+def _lowest_p_value(pair: Pair, first_rate: float) -> float:
+    """If b had lost every episode that it could."""
+    a, b = pair.episodes_compared
+    if pair.metric != "success":
+        if min(a, b) < 2:
+            return 1.0
+        return 2 / (1 << a if pair.paired else math.comb(a + b, a))
+    first, later = np.arange(a) < round(first_rate * a), np.zeros(b, bool)
+    if pair.test == ANYTIME_TEST:
+        return anytime_p_value(int(first.sum()), 0)
+    test = statistics.paired_success if pair.paired else statistics.unpaired_success
+    return test(first, later).p_value or 0.0

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from roboeval.store.files import Record
 from roboeval.store.score import Score
-from roboeval.store.timing import TimingSummary
+from roboeval.store.summary import TimingSummary
 
 Metric = Literal["success", "reward", "max_reward"]
 Verdict = Literal["a_better", "b_better", "undecided"]

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from roboeval.analysis.differences import differing, evaluation_of, setting_text
 from roboeval.config.rollout import RUNS
-from roboeval.errors import RunFolderError
-from roboeval.messages import suggest
+from roboeval.errors import RunFolderError, suggest
 from roboeval.store.reading import load_runs, readable_runs
 from roboeval.store.run import Run
 

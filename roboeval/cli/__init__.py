@@ -1,1 +1,1 @@
-"""The command line: a file for each command, which parses, calls the library and prints."""
+"""The command line. A command parses its flags, calls the library and prints."""

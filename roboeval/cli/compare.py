@@ -1,4 +1,4 @@
-"""`roboeval compare`."""
+"""`roboeval compare` and `report`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
-from roboeval.errors import ConfigError
-from roboeval.messages import printable
+from roboeval.errors import ConfigError, printable
 
 log = logging.getLogger(__name__)
 
 
-def command(
+def compare_command(
     runs: Annotated[
         list[str],
         Argument(
@@ -44,9 +43,9 @@ def command(
     Example:
       roboeval compare step20000 step83124 --html report.html
     """
-    from roboeval.analysis import formats
+    from roboeval.analysis import tables
     from roboeval.analysis.comparison import compare_runs, scored_runs
-    from roboeval.analysis.gate import gate_warnings
+    from roboeval.analysis.pairs import gate_warnings
 
     if json + markdown + csv > 1:
         raise ConfigError("Choose one of --json, --markdown and --csv.")
@@ -58,7 +57,7 @@ def command(
         from roboeval.analysis.report.page import write_report
 
         log.info("report  %s", write_report(scored, comparison, html, embed_videos=embed_videos))
-    as_text = formats.as_markdown if markdown else formats.as_csv if csv else formats.as_text
+    as_text = tables.as_markdown if markdown else tables.as_csv if csv else tables.as_text
     print(comparison.model_dump_json(indent=2) if json else as_text(comparison))
     warnings = list(comparison.warnings)
     if fail_on_regression and margin is None and not comparison.regressed:
@@ -69,3 +68,30 @@ def command(
         raise Exit(1)
     if margin is not None and not comparison.within_margin:
         raise Exit(1)
+
+
+def report_command(
+    run: Annotated[
+        str, Argument(metavar="RUN", help="A run, or a folder or an archive of several.")
+    ],
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", metavar="FILE", help="[default: report.html in RUN, or beside it]"),
+    ] = None,
+    success_reward: shared.SuccessReward = None,
+    embed_videos: shared.EmbedVideos = False,
+) -> None:
+    """Write an HTML report with charts and videos. It needs no network.
+
+    \b
+    Example:
+      roboeval report runs/demo
+    """
+    from roboeval.analysis.comparison import compare_runs, scored_runs
+    from roboeval.analysis.report.page import write_report
+
+    runs = scored_runs([run], success_reward, at_least=1)
+    place = Path(run) if Path(run).exists() else runs[0].path
+    place = next(each for each in (place, *place.parents) if each.exists())
+    page = out or (place / "report.html" if place.is_dir() else place.with_suffix(".html"))
+    print(write_report(runs, compare_runs(runs, success_reward), page, embed_videos=embed_videos))

@@ -1,16 +1,16 @@
-"""`roboeval export`."""
+"""`roboeval export` and `parity`."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
 
 
-def command(
+def export_command(
     ckpt: Annotated[str, Option(metavar="NAME_OR_PATH", help="A torch checkpoint.")],
     out: Annotated[Path, Option("--out", "-o", metavar="FILE.onnx", help="A new file.")],
     env: shared.Env = None,
@@ -44,3 +44,40 @@ def command(
     result = export(ckpt, out, config, options, criteria, check=not no_parity, optimize=optimize)
     print(result.model_dump_json(indent=2) if json else describe_export(result, out))
     raise Exit(not result.written)
+
+
+_DEVICES = "cpu|cuda[:N]|mps"
+
+
+def parity_command(
+    a: Annotated[str, Argument(metavar="A", help="The checkpoint that is taken as right.")],
+    b: Annotated[str, Argument(metavar="B", help="The one to check.")],
+    env: shared.Env = None,
+    config: shared.Config = None,
+    episodes: shared.ParityEpisodes = 10,
+    max_steps: shared.MaxSteps = None,
+    atol: shared.Atol = 1e-4,
+    rtol: shared.Rtol = 1e-4,
+    margin: shared.Margin = None,
+    device_a: Annotated[str, Option(metavar=_DEVICES, help="For A.")] = "cpu",
+    device_b: Annotated[str, Option(metavar=_DEVICES, help="For B.")] = "cpu",
+    trust_checkpoint: shared.Trust = None,
+    json: shared.Json = False,
+) -> None:
+    """Check that two checkpoints are the same policy: on the same inputs, and in episodes.
+
+    \b
+    Example:
+      roboeval parity demo:step83124.safetensors demo:step83124.onnx
+    """
+    from roboeval.cli.parity_text import describe_parity
+    from roboeval.export.parity import parity
+    from roboeval.export.results import Criteria, Tolerance
+
+    options = shared.given(
+        {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
+    )
+    criteria = Criteria(Tolerance(atol, rtol), episodes, margin)
+    result = parity(a, b, config, options, (device_a, device_b), criteria)
+    print(result.model_dump_json(indent=2) if json else describe_parity(result))
+    raise Exit(not result.passed)

@@ -1,17 +1,16 @@
-"""`roboeval inspect`."""
+"""`roboeval inspect` and `doctor`."""
 
 from __future__ import annotations
 
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Exit
 
 from roboeval.cli import options as shared
-from roboeval.errors import ConfigError
-from roboeval.messages import printable
+from roboeval.errors import ConfigError, printable
 
 
-def command(
+def inspect_command(
     ckpt: Annotated[str, Argument(metavar="CKPT", help="A path, or a name under runs/.")],
     config: shared.Config = None,
     backend: shared.Backend = None,
@@ -57,3 +56,21 @@ def _texts(fact: Any) -> list[str]:
     if isinstance(fact, int):
         return [f"{fact:,}"]
     return [fact or "not known until it runs"]
+
+
+def doctor_command() -> None:
+    """Check OpenGL, ffmpeg, CUDA and clashing wheels, and give the fix for each problem.
+
+    \b
+    Example:
+      roboeval doctor
+    """
+    from roboeval.engine.doctor import examine
+
+    failed = False
+    for name, finding in examine():
+        print(f"{finding.level:<8} {name:<13} {finding.detail}")
+        if finding.fix:
+            print(f"{'':<22} {finding.fix}")
+        failed |= finding.level == "problem"
+    raise Exit(failed)

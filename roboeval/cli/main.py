@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import io
 import logging
 import signal
@@ -13,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from roboeval.cli import compare, export, inspect, rollout, runs, sweep
 from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.streams import survive_closed_streams
 from roboeval.errors import (
@@ -33,10 +33,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS = (
-    *("rollout", "compare", "report", "list", "render", "archive", "verify", "restore"),
-    *("sweep", "export", "parity", "inspect", "doctor"),
-)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "rollout": rollout.rollout_command,
+    "compare": compare.compare_command,
+    "report": compare.report_command,
+    "list": runs.list_command,
+    "render": rollout.render_command,
+    "archive": runs.archive_command,
+    "verify": runs.verify_command,
+    "restore": runs.restore_command,
+    "sweep": sweep.sweep_command,
+    "export": export.export_command,
+    "parity": export.parity_command,
+    "inspect": inspect.inspect_command,
+    "doctor": inspect.doctor_command,
+}
 
 
 def _failing_on_sys_exit(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,8 +66,7 @@ def _failing_on_sys_exit(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _name in COMMANDS:
-    _command = importlib.import_module(f"roboeval.cli.{_name}").command
+for _name, _command in COMMANDS.items():
     app.command(_name)(_failing_on_sys_exit(_command))
 
 

@@ -8,8 +8,8 @@ from tabulate import tabulate
 
 from roboeval.analysis.tables import mean_ms, verdicts
 from roboeval.cli.printing import short_path
+from roboeval.errors import printable
 from roboeval.export.results import ClosedLoop, Export, OutputError, Parity, Side
-from roboeval.messages import printable
 
 
 def describe_export(export: Export, out: Path) -> str:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _OWN_FLAGS = ("checkpoints", "vary", "race", "round_size", "watch", "until_idle", "out", "config")
 
 
-def command(
+def sweep_command(
     checkpoints: Annotated[
         list[str],
         Argument(metavar="CKPT...", help="Names, paths, globs, training runs or servers."),
@@ -69,7 +69,7 @@ def command(
         raise ConfigError("--watch takes one training run's folder, and can't race.")
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
-    from roboeval.cli.sweep_text import describe_cell, describe_grid, describe_race
+    from roboeval.cli.printing import describe_cell, describe_grid, describe_race
     from roboeval.engine.crew import Crew
     from roboeval.engine.request import results_folder
     from roboeval.sweep.grid import Grid, find_sources, parse_axes

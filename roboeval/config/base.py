@@ -18,8 +18,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from roboeval.errors import ConfigError
-from roboeval.messages import suggest
+from roboeval.errors import ConfigError, suggest
 
 MAX_EPISODES = 100_000
 MAX_STEPS = 1_000_000

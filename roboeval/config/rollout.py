@@ -18,9 +18,9 @@ from roboeval.config.base import (
     Names,
     Size,
 )
-from roboeval.config.code import code_hashes, file_in, names_a_file
-from roboeval.config.perturbation import Perturbation
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.env import Perturbation
+from roboeval.config.policy import PolicySpec
+from roboeval.user_code import code_hashes, file_in, names_a_file
 
 RUNS = Path("runs")
 """Where checkpoints and runs are looked up by name, and where results go."""

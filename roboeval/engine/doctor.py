@@ -10,8 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from roboeval.errors import RoboevalError
-from roboeval.messages import first_line
+from roboeval.errors import RoboevalError, first_line
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint
 from roboeval.policy.cuda import gpu_count
 
@@ -41,7 +40,7 @@ def examine() -> Iterator[tuple[str, Finding]]:
 
 
 def _opengl() -> Finding:
-    from roboeval.sim import gl
+    from roboeval.sim.mujoco import gl
 
     if not gl.is_software():
         return Finding("ok", gl.renderer_name())
@@ -52,7 +51,7 @@ def _opengl() -> Finding:
 def _ffmpeg() -> Finding:
     import numpy as np
 
-    from roboeval.sim.encoder import Encoder, ffmpeg_path
+    from roboeval.sim.video import Encoder, ffmpeg_path
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -80,9 +79,9 @@ def _onnx_runtime() -> Finding:
         fix = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install just one."
         return Finding("problem", f"{' and '.join(wheels)} overwrite each other.", fix)
     from roboeval.config.rollout import RolloutConfig
-    from roboeval.policy.onnx_backend import OnnxBackend
+    from roboeval.policy.formats.onnx import OnnxModel
 
-    device = OnnxBackend(Checkpoint(next(DEMO_FOLDER.glob("*.onnx"))), RolloutConfig()).info.device
+    device = OnnxModel(Checkpoint(next(DEMO_FOLDER.glob("*.onnx"))), RolloutConfig()).info.device
     if device != "cpu":
         return Finding("ok", f"{wheels[0]}, with CUDA.")
     if gpu_count():

@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 
 from roboeval.engine.episode import Calls, Reply
-from roboeval.policy.protocol import Arrays, Backend
+from roboeval.policy.base import Arrays, Model
 
 
-def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
+def drive(policy: Model, episodes: Iterable[Calls], batch_size: int) -> None:
     """Run each episode to its end. What the model raises goes to the episode that caused it."""
     if batch_size > 1:
         _drive_batched(policy, iter(episodes), batch_size)
@@ -29,7 +29,7 @@ def drive(policy: Backend, episodes: Iterable[Calls], batch_size: int) -> None:
                     inputs = episode.send(reply)
 
 
-def call_model(policy: Backend, inputs: Arrays) -> Reply:
+def call_model(policy: Model, inputs: Arrays) -> Reply:
     started = time.perf_counter()
     on_device = policy.to_device(inputs)
     copied = time.perf_counter()
@@ -37,7 +37,7 @@ def call_model(policy: Backend, inputs: Arrays) -> Reply:
     return outputs, 0, copied - started, time.perf_counter() - copied
 
 
-def _drive_batched(policy: Backend, unstarted: Iterator[Calls], batch_size: int) -> None:
+def _drive_batched(policy: Model, unstarted: Iterator[Calls], batch_size: int) -> None:
     """An episode that ends makes room for the next before the next call."""
     waiting: dict[Calls, Arrays] = {}
 
@@ -65,7 +65,7 @@ def _drive_batched(policy: Backend, unstarted: Iterator[Calls], batch_size: int)
                 closing_all.callback(episode.close)
 
 
-def _serve_batch(policy: Backend, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
+def _serve_batch(policy: Model, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
     """Each episode is charged an equal share. If the call fails, each is tried alone."""
     count, started = len(requests), time.perf_counter()
     try:

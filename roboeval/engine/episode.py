@@ -14,10 +14,10 @@ from roboeval.engine.schedule import Schedule
 from roboeval.engine.trace import Trace
 from roboeval.errors import EnvError, InvalidActionError
 from roboeval.policy.actions import ActionDecoder
-from roboeval.policy.feeder import Feeder, Frames, Needs
-from roboeval.policy.protocol import Arrays
+from roboeval.policy.base import Arrays
+from roboeval.policy.inputs import Feeder, Frames, Needs
 from roboeval.sim.env import Env
-from roboeval.sim.holding import Hold
+from roboeval.sim.hold import Hold
 
 Reply = tuple[Arrays, int, float, float]
 """The model's outputs, this episode's row of them, and its seconds of copying and of the model."""

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from roboeval.config.code import users_code
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.process import leaving_as_found, opened_env
 from roboeval.errors import RenderError, RoboevalError
-from roboeval.sim.encoder import ffmpeg_path
 from roboeval.sim.env import Env, Replayable
-from roboeval.sim.simulation import reset_env
-from roboeval.sim.video import Film, replay, use_quality
+from roboeval.sim.mujoco.simulation import reset_env
+from roboeval.sim.video import Film, ffmpeg_path, replay, use_quality
 from roboeval.store import layout
 from roboeval.store.episode import STEP_KEYS, read_trajectory
+from roboeval.user_code import users_code
 
 
 def check_filming(env: Env, config: RolloutConfig) -> None:

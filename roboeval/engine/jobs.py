@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from roboeval.config.env_spec import EnvSpec
+from roboeval.config.env import EnvSpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.repeatability import Opening
 

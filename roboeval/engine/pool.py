@@ -13,8 +13,7 @@ from typing import Any
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.lanes import Lane, LostWorkerError
 from roboeval.engine.trace import Trace
-from roboeval.errors import EnvError, RenderError, RoboevalError, TimedOutError
-from roboeval.messages import first_line
+from roboeval.errors import EnvError, RenderError, RoboevalError, TimedOutError, first_line
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import read_record

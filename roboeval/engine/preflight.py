@@ -11,23 +11,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from roboeval.config.code import users_code
-from roboeval.config.env_spec import EnvSpec
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.driver import call_model
 from roboeval.engine.episode import observe
 from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError
-from roboeval.messages import suggest
+from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
 from roboeval.policy.actions import ActionDecoder, is_scores
-from roboeval.policy.feeder import Feeder, Frames
+from roboeval.policy.base import Arrays, Model
 from roboeval.policy.fit import fit_outputs
+from roboeval.policy.inputs import Feeder, Frames
 from roboeval.policy.probes import check_batching, find_state, predict
-from roboeval.policy.protocol import Arrays, Backend
 from roboeval.sim.clock import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
-from roboeval.sim.simulation import reset_env, start_hash
+from roboeval.sim.mujoco.simulation import reset_env, start_hash
+from roboeval.user_code import users_code
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:
             raise ConfigError(f"Unknown camera '{camera}'. {suggest(camera, env.cameras)}")
 
 
-def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
+def warm_up(policy: Model, env: Env, config: RolloutConfig) -> WarmUp:
     """Call the model on a real first observation, and complete its spec from the answer.
 
     A fault on some seeds is those episodes' result. A fault on all is bad input.
@@ -71,7 +70,7 @@ def warm_up(policy: Backend, env: Env, config: RolloutConfig) -> WarmUp:
     return WarmUp(time.perf_counter() - started, gives_success, length, call_ms)
 
 
-def _try(policy: Backend, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool, StepLength]:
+def _try(policy: Model, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool, StepLength]:
     with users_code("Resetting the environment"):
         at_reset = _check_reset(env, seed)
         feeder = Feeder(policy.spec, env.spec, seed=0)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from roboeval.config.code import keeping_search_path, users_code
 from roboeval.errors import RoboevalError
-from roboeval.sim import gl
 from roboeval.sim.env import Env
 from roboeval.sim.loading import make_env
+from roboeval.sim.mujoco import gl
+from roboeval.user_code import keeping_search_path, users_code
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from roboeval.messages import storable
+from roboeval.errors import storable
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 

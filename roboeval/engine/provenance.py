@@ -11,9 +11,9 @@ from pathlib import Path
 
 from roboeval.engine.rig import Rig
 from roboeval.engine.threads import usable_cores
-from roboeval.messages import storable
-from roboeval.sim import gl
-from roboeval.sim.simulation import simulation_of
+from roboeval.errors import storable
+from roboeval.sim.mujoco import gl
+from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.store.manifest import Provenance
 
 _PACKAGES = (

@@ -17,8 +17,7 @@ from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.jobs import Job, Kind, Plan
 from roboeval.engine.lanes import LostWorkerError
 from roboeval.engine.worker import Worker
-from roboeval.errors import ConfigError
-from roboeval.messages import first_line
+from roboeval.errors import ConfigError, first_line
 from roboeval.store import layout
 from roboeval.store.files import atomic
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from pathlib import Path
 
-from roboeval.config.code import file_in, names_a_file
 from roboeval.config.layers import Layer
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.store.files import sha256_of
 from roboeval.store.layout import checkpoint_folder
 from roboeval.store.manifest import Manifest
+from roboeval.user_code import file_in, names_a_file
 
 
 def stored_config(manifest: Manifest, folder: Path) -> Layer:

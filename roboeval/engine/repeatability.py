@@ -18,7 +18,7 @@ import numpy as np
 from roboeval.engine.seeds import seed_globals
 from roboeval.sim.clock import timed_step
 from roboeval.sim.env import Env
-from roboeval.sim.simulation import reset_env, start_hash
+from roboeval.sim.mujoco.simulation import reset_env, start_hash
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 

@@ -16,7 +16,7 @@ from roboeval.engine.progress import Progress
 from roboeval.engine.relocation import stored_config
 from roboeval.errors import ConfigError, EnvError, RunFolderError
 from roboeval.sim.env import Env, Replayable
-from roboeval.sim.simulation import simulation_of
+from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.store import layout
 from roboeval.store.lock import writing
 from roboeval.store.manifest import Manifest

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.schedule import delay_in_steps
 from roboeval.errors import ConfigError
 from roboeval.sim.env import Env
-from roboeval.sim.holding import Hold
+from roboeval.sim.hold import Hold
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from roboeval.config.base import validated
-from roboeval.config.code import names_a_file
 from roboeval.config.layers import Layer, merged
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.jobs import Plan
@@ -16,6 +15,7 @@ from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import UNSETTLED, Episode
 from roboeval.store.manifest import Manifest, read_manifest
+from roboeval.user_code import names_a_file
 
 HOW_NOT_WHAT = ("workers", "ray", "gpus_per_worker", "episode_timeout", "trust_checkpoint")
 _MAY_CHANGE = ("ckpt", "episodes", "resume", "out", *HOW_NOT_WHAT)

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-from roboeval.config.env_spec import EnvSpec
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import preflight, threads
 from roboeval.engine.driver import drive
@@ -21,17 +21,16 @@ from roboeval.engine.seeds import Stream, derived_seed, seed_globals
 from roboeval.engine.trace import Trace
 from roboeval.errors import ConfigError
 from roboeval.policy.actions import ActionDecoder
-from roboeval.policy.feeder import Feeder
-from roboeval.policy.fit import fit_inputs
-from roboeval.policy.loading import open_policy
-from roboeval.policy.mismatches import raise_any, rate_mismatches
-from roboeval.policy.protocol import Backend
+from roboeval.policy.base import Model
+from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
+from roboeval.policy.formats import open_policy
+from roboeval.policy.inputs import Feeder
 from roboeval.sim.clock import control_rate
 from roboeval.sim.env import Env, Replayable, as_flag
-from roboeval.sim.holding import Hold
+from roboeval.sim.hold import Hold
 from roboeval.sim.loading import check_frames
+from roboeval.sim.mujoco.simulation import check_stable, reset_env, start_hash, unwatched_data
 from roboeval.sim.perturb import check_perturbation, perturbed
-from roboeval.sim.simulation import check_stable, reset_env, start_hash, unwatched_data
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -45,7 +44,7 @@ class Rig:
         with ExitStack() as stack:
             stack.enter_context(leaving_as_found())
             self.threads = stack.enter_context(threads.capped(count))
-            if isinstance(source, Backend):  # Its owner will close it.
+            if isinstance(source, Model):  # Its owner will close it.
                 self.policy = source
             else:
                 self.policy = stack.enter_context(closing(open_policy(source, config)))
@@ -130,7 +129,7 @@ class Rig:
         return seen
 
 
-def _fitted_inputs(policy: Backend, env: EnvSpec) -> PolicySpec:
+def _fitted_inputs(policy: Model, env: EnvSpec) -> PolicySpec:
     """The control rate is checked later, once a step has been measured."""
     any_rate = env.model_copy(update={"control_hz": policy.spec.control_hz or env.control_hz})
     with suppress(ConfigError):
@@ -138,7 +137,7 @@ def _fitted_inputs(policy: Backend, env: EnvSpec) -> PolicySpec:
     return fit_inputs(policy.spec, policy.info, env)  # Its error lists the declared rate too.
 
 
-def _env_name(config: RolloutConfig, policy: Backend) -> str:
+def _env_name(config: RolloutConfig, policy: Model) -> str:
     if name := config.env or policy.spec.env:
         return name
     raise ConfigError(

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from roboeval.config.code import source_hashes
 from roboeval.config.layers import ConfigSource
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine import resume, threads
@@ -28,6 +27,7 @@ from roboeval.store.manifest import RunStatus
 from roboeval.store.reading import read_episodes
 from roboeval.store.run import Run
 from roboeval.store.score import doubts
+from roboeval.user_code import source_hashes
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from roboeval.config.code import names_a_file
 from roboeval.engine.jobs import Plan
 from roboeval.errors import ConfigError
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.user_code import names_a_file
 
 MAX_CODE_BYTES = 200_000_000
 _CODE_AND_ASSETS = (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from roboeval.config.env_spec import EnvSpec
+from roboeval.config.env import EnvSpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.schedule import delay_in_steps
 from roboeval.engine.smoothness import smoothness
@@ -19,15 +19,15 @@ from roboeval.errors import (
     InvalidActionError,
     RoboevalError,
     TimedOutError,
+    storable,
     users_traceback,
 )
-from roboeval.messages import storable
-from roboeval.policy.feeder import Frames
+from roboeval.policy.inputs import Frames
 from roboeval.sim.env import Replayable, Snapshot, StepResult, as_flag
-from roboeval.sim.holding import Hold
+from roboeval.sim.hold import Hold
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode, write_first_frames
-from roboeval.store.timing import PHASES
+from roboeval.store.summary import PHASES
 
 _EPISODES_WITH_FRAMES = 3
 """The first of a run keep their policy's first frames, for `compare` to check."""

@@ -13,7 +13,6 @@ from contextlib import ExitStack, chdir, closing
 
 import psutil
 
-from roboeval.config.sources import hash_of
 from roboeval.engine import threads
 from roboeval.engine.allocator import keep_freed_memory
 from roboeval.engine.filming import Replayer
@@ -27,6 +26,7 @@ from roboeval.policy.checkpoint import Checkpoint
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.manifest import Provenance
+from roboeval.user_code import hash_of
 
 _PR_SET_PDEATHSIG = 1
 

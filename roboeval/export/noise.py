@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from roboeval.export.reference import NOISE_PREFIX, with_noise_inputs
-from roboeval.policy.protocol import Arrays, Backend, Port
-from roboeval.policy.torch_backend import TorchBackend
+from roboeval.policy.base import Arrays, Model, Port
+from roboeval.policy.formats.torch import TorchModel
 
 Draw = Callable[[Sequence[Any], torch.Tensor | None], torch.Tensor]
 """Gives standard normal values of a shape, and is told of a tensor that they go with."""
@@ -67,9 +67,7 @@ class _Drawing(TorchFunctionMode):
         return func(*args, **kwargs or {}) if result is NotImplemented else result
 
 
-def noise_shapes(
-    policy: TorchBackend, rows: Mapping[str, np.ndarray]
-) -> dict[str, tuple[int, ...]]:
+def noise_shapes(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
     """The noise inputs that could stand for the model's draws: none, unless each has a batch."""
     drawn: list[tuple[int, ...]] = []
 
@@ -86,21 +84,21 @@ def noise_shapes(
 
 
 def forward_with_noise(
-    policy: TorchBackend, inputs: Mapping[str, torch.Tensor]
+    policy: TorchModel, inputs: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """The model's outputs, with its draws taken from the noise among `inputs`."""
     with _drawing_from(inputs):
         return policy.forward(_own_inputs(inputs))
 
 
-class NoiseFedModel(Backend):
+class NoiseFedModel(Model):
     """A torch model that takes its random draws as inputs, as its export does.
 
     Args:
         shapes: Each noise input's shape without the batch axis, in the order of the draws.
     """
 
-    def __init__(self, policy: TorchBackend, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, policy: TorchModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._policy = policy
         self.spec, self.info = with_noise_inputs(policy.spec, shapes), policy.info
         if policy.info.inputs is not None:

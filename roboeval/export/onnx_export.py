@@ -18,9 +18,9 @@ import onnx
 import torch
 
 from roboeval.config.layers import ConfigSource
-from roboeval.config.policy_spec import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
+from roboeval.config.policy import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
 from roboeval.engine.request import Request, make_request
-from roboeval.errors import CheckpointError, ConfigError, ExportError
+from roboeval.errors import CheckpointError, ConfigError, ExportError, first_line, suggest
 from roboeval.export.noise import forward_with_noise, noise_shapes
 from roboeval.export.parity import check_margin_testable, check_parity
 from roboeval.export.reference import (
@@ -30,13 +30,12 @@ from roboeval.export.reference import (
     with_noise_inputs,
 )
 from roboeval.export.results import Criteria, Export
-from roboeval.messages import first_line, suggest
 from roboeval.policy.actions import is_scores
+from roboeval.policy.base import ONLY_OUTPUT
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.mismatches import action_width
-from roboeval.policy.onnx_backend import RECIPE_KEY, SOURCE_HASH_KEY, recipe
-from roboeval.policy.protocol import ONLY_OUTPUT
-from roboeval.policy.torch_backend import TorchBackend
+from roboeval.policy.fit import action_width
+from roboeval.policy.formats.onnx import RECIPE_KEY, SOURCE_HASH_KEY, recipe
+from roboeval.policy.formats.torch import TorchModel
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +98,7 @@ def export(
 class _Flat(torch.nn.Module):
     """The model as a function from tensors to a tuple of tensors, as an exporter wants it."""
 
-    def __init__(self, policy: TorchBackend, inputs: Sequence[str]) -> None:
+    def __init__(self, policy: TorchModel, inputs: Sequence[str]) -> None:
         super().__init__()
         self.model, self._policy, self._inputs = policy.module, policy, inputs
 
@@ -113,7 +112,7 @@ def _write_onnx(
 ) -> list[str]:
     """Write the model and its spec to `out`, and return what the graph leaves to the spec."""
     policy = reference.policy
-    if not isinstance(policy, TorchBackend):
+    if not isinstance(policy, TorchModel):
         raise CheckpointError(f"{reference.checkpoint.reference} isn't a torch model to export.")
     if sum(each.nbytes for each in policy.module.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
@@ -156,7 +155,7 @@ def _write_onnx(
     return _left_to_spec(spec, is_scores(action_width(shapes) or 0, reference.rig.env.spec))
 
 
-def _keeps_state(policy: TorchBackend, rows: Mapping[str, np.ndarray]) -> bool:
+def _keeps_state(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> bool:
     """Whether a call changes the model's buffers, or its answer to the same input and noise."""
     policy.reset(0)
     answers = []
@@ -181,7 +180,7 @@ def _count(model: onnx.ModelProto) -> int:
 
 
 def _convert(
-    policy: TorchBackend, tensors: Mapping[str, torch.Tensor], outputs: list[str], optimize: bool
+    policy: TorchModel, tensors: Mapping[str, torch.Tensor], outputs: list[str], optimize: bool
 ) -> onnx.ModelProto:
     flat, example = _Flat(policy, list(tensors)).eval(), tuple(tensors.values())
     options = {"input_names": list(tensors), "output_names": outputs, "opset_version": OPSET}

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from roboeval.config.policy_spec import PolicySpec
-from roboeval.errors import ExportError
+from roboeval.config.policy import PolicySpec
+from roboeval.errors import ExportError, listed
 from roboeval.export.reference import (
     NOISE_PREFIX,
     ROWS,
@@ -18,11 +18,10 @@ from roboeval.export.reference import (
     row_count,
 )
 from roboeval.export.results import SIDES, Findings, OutputError, Tolerance
-from roboeval.messages import listed
-from roboeval.policy.protocol import Arrays, Backend, Port
+from roboeval.policy.base import Arrays, Model, Port
 
 if TYPE_CHECKING:
-    from roboeval.policy.torch_backend import TorchBackend
+    from roboeval.policy.formats.torch import TorchModel
 
 
 _BATCH_SIZES = (1, 4)
@@ -55,9 +54,9 @@ class _OpenLoopModel:
         names: This model's name for each input of the first.
     """
 
-    def __init__(self, policy: Backend, names: Mapping[str, str], rows: Arrays) -> None:
+    def __init__(self, policy: Model, names: Mapping[str, str], rows: Arrays) -> None:
         self.policy, self._names = policy, names
-        self._torch = cast("TorchBackend", policy) if policy.info.backend == "torch" else None
+        self._torch = cast("TorchModel", policy) if policy.info.backend == "torch" else None
         policy.wanted = None
         ports = (policy.info.inputs or {}).values()
         self.fixed_batch = next((p.shape[0] for p in ports if p.shape and p.shape[0]), None)
@@ -106,16 +105,16 @@ class _OpenLoopModel:
         }
 
 
-def with_fed_noise(policy: Backend, shapes: Mapping[str, tuple[int, ...]]) -> Backend:
+def with_fed_noise(policy: Model, shapes: Mapping[str, tuple[int, ...]]) -> Model:
     """The model, taking its random draws as inputs of these shapes. A graph already does."""
     if not shapes or policy.info.backend != "torch":
         return policy
     from roboeval.export.noise import NoiseFedModel
 
-    return NoiseFedModel(cast("TorchBackend", policy), shapes)
+    return NoiseFedModel(cast("TorchModel", policy), shapes)
 
 
-def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
+def input_names(a: list[str], b: Model) -> dict[str, str] | None:
     """The second model's name for each input of the first, or None if they can't be matched."""
     own = [name for name in a if not name.startswith(NOISE_PREFIX)]
     if b.info.inputs is None:
@@ -128,7 +127,7 @@ def input_names(a: list[str], b: Backend) -> dict[str, str] | None:
     return {own[0]: needed[0]} if len(own) == len(needed) == 1 else None
 
 
-def compare_outputs(a: ReferenceModel, b: Backend, rows: Arrays, tolerance: Tolerance) -> Findings:
+def compare_outputs(a: ReferenceModel, b: Model, rows: Arrays, tolerance: Tolerance) -> Findings:
     """Run both models on `rows`, at each batch size, and compare their outputs."""
     findings = Findings()
     names = _check_inputs(rows, b, findings)
@@ -142,8 +141,8 @@ def compare_outputs(a: ReferenceModel, b: Backend, rows: Arrays, tolerance: Tole
 
 
 def _compare(
-    a: Backend,
-    b: Backend,
+    a: Model,
+    b: Model,
     names: dict[str, str],
     rows: Arrays,
     tolerance: Tolerance,
@@ -165,7 +164,7 @@ def _compare(
             _compare_output(pair, results, tolerance, findings)
 
 
-def _check_inputs(rows: Arrays, b: Backend, findings: Findings) -> dict[str, str] | None:
+def _check_inputs(rows: Arrays, b: Model, findings: Findings) -> dict[str, str] | None:
     names, ports = input_names(list(rows), b), b.info.inputs or {}
     if names is None:
         findings.failures.append(
@@ -239,7 +238,7 @@ def _comparable_outputs(
 
 
 def _pair_outputs(
-    a: Arrays, b: Arrays, policies: list[Backend], findings: Findings
+    a: Arrays, b: Arrays, policies: list[Model], findings: Findings
 ) -> list[_OutputPair]:
     """Match the models' outputs by their role in the spec, else by name, else by position."""
     pairs = {name: name for name in a if name in b}

@@ -17,20 +17,26 @@ from roboeval.analysis.comparison import check_margin, compare_runs
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import margin_sentence
 from roboeval.config.layers import ConfigSource
-from roboeval.config.policy_spec import SOURCES, PolicySpec
+from roboeval.config.policy import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.crew import Crew
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.runner import run_request
-from roboeval.errors import ConfigError, ExportError, RunFailedError, TrainingModeError
+from roboeval.errors import (
+    ConfigError,
+    ExportError,
+    RunFailedError,
+    TrainingModeError,
+    counted,
+    listed,
+)
 from roboeval.export.open_loop import compare_outputs, input_names, with_fed_noise
 from roboeval.export.reference import ReferenceModel, open_reference, row_count, with_noise_inputs
 from roboeval.export.results import SIDES, ClosedLoop, Criteria, Findings, Parity, Side, Tolerance
-from roboeval.messages import counted, listed
+from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.formats import open_policy
 from roboeval.policy.inspection import count_parameters
-from roboeval.policy.loading import open_policy
-from roboeval.policy.protocol import Arrays, Backend, Port
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 from roboeval.store.manifest import CheckpointRecord
@@ -120,7 +126,7 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
     )
 
 
-def _side(policy: Backend, checkpoint: Checkpoint) -> Side:
+def _side(policy: Model, checkpoint: Checkpoint) -> Side:
     return Side(
         path=checkpoint.reference,
         backend=policy.info.backend,
@@ -142,7 +148,7 @@ def _compare_sizes(a: Side, b: Side, findings: Findings) -> None:
 
 
 def _with_spec(
-    config: RolloutConfig, a: ReferenceModel, b: Backend, findings: Findings
+    config: RolloutConfig, a: ReferenceModel, b: Model, findings: Findings
 ) -> RolloutConfig:
     """The second model's config. A file with no spec borrows the first model's."""
     spec = a.policy.spec

@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from roboeval.config.policy_spec import InputSpec, PolicySpec
+from roboeval.config.policy import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.driver import drive
 from roboeval.engine.request import Request
 from roboeval.engine.rig import Rig
-from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError
-from roboeval.messages import first_line
+from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError, first_line
+from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.loading import open_policy
-from roboeval.policy.protocol import Arrays, Backend, Port
+from roboeval.policy.formats import open_policy
 from roboeval.store.episode import Episode
 
 NOISE_PREFIX = "sampling_noise_"
@@ -36,7 +35,7 @@ class ReferenceModel:
     """A loaded checkpoint that is to be exported, or that another is checked against."""
 
     checkpoint: Checkpoint
-    policy: Backend
+    policy: Model
     config: RolloutConfig
     rig: Rig | None
     """None where there is no environment."""
@@ -160,10 +159,10 @@ def _recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
-class _InputRecorder(Backend):
+class _InputRecorder(Model):
     """A wrapper that keeps some of a model's inputs. It keeps few, since frames are large."""
 
-    def __init__(self, policy: Backend, sample_size: int) -> None:
+    def __init__(self, policy: Model, sample_size: int) -> None:
         self._policy, self._sample_size = policy, sample_size
         self._rng = np.random.default_rng(0)
         self.calls = 0

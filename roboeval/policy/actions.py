@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from roboeval.config.env_spec import EnvSpec
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
 from roboeval.errors import CheckpointError
-from roboeval.policy.protocol import Arrays
-from roboeval.policy.transforms import centre_and_spread
+from roboeval.policy.base import Arrays
+from roboeval.policy.inputs import centre_and_spread
 
 
 def is_scores(width: int, env: EnvSpec) -> bool:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboeval.config.policy_spec import InputSpec, PolicySpec
+from roboeval.config.policy import InputSpec, PolicySpec
 from roboeval.errors import ConfigError
-from roboeval.policy.protocol import Port
+from roboeval.policy.base import Port
 
 
 class BatchAxes(NamedTuple):

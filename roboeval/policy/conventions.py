@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from roboeval.config.env_spec import ACTION_MASK, EnvSpec
-from roboeval.errors import ConfigError
-from roboeval.messages import nearest
-from roboeval.policy.mismatches import offered_by
-from roboeval.policy.protocol import ModelInfo, Port
+from roboeval.config.env import ACTION_MASK, EnvSpec
+from roboeval.errors import ConfigError, nearest
+from roboeval.policy.base import ModelInfo, Port
 
 Inputs = dict[str, dict[str, Any]]
 """Input specs as they would be written in YAML."""
@@ -103,3 +101,11 @@ def _draft(name: str, port: Port, env: EnvSpec) -> str:
     else:
         keys = {"state": nearest(name, env.state) or f"[{', '.join(_vectors(env))}]"}
     return f"{{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}"
+
+
+def offered_by(env: EnvSpec) -> str:
+    """Every state key with its shape, and every camera with its size if that is fixed."""
+    state = ", ".join(f"{key}{list(shape)}" for key, shape in env.state.items())
+    sizes = {name: f" at {width}x{height}" for name, (width, height) in env.camera_sizes.items()}
+    cameras = ", ".join(name + sizes.get(name, "") for name in env.cameras)
+    return f"{state or 'no state'}; cameras: {cameras or 'none'}"

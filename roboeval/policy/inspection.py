@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import NoFactoryError
+from roboeval.policy.base import Model, Port
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.loading import open_policy
-from roboeval.policy.protocol import Backend, Port
+from roboeval.policy.formats import open_policy
 
 if TYPE_CHECKING:
-    from roboeval.policy.onnx_backend import OnnxBackend
+    from roboeval.policy.formats.onnx import OnnxModel
 
 
 def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[str, Any]:
@@ -49,11 +49,11 @@ def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[st
         }
 
 
-def _declared_ports(policy: Backend) -> tuple[Mapping[str, Port], Mapping[str, Port]]:
+def _declared_ports(policy: Model) -> tuple[Mapping[str, Port], Mapping[str, Port]]:
     """The inputs and outputs in the file's own order and layout."""
     if policy.info.backend != "onnx":
         return policy.info.inputs or {}, policy.info.outputs
-    graph = cast("OnnxBackend", policy)
+    graph = cast("OnnxModel", policy)
     outputs: dict[str, Port] = {}
     for position, name in enumerate(graph.output_names):
         label = f"{name} (again at {position})" if name in outputs else name
@@ -61,7 +61,7 @@ def _declared_ports(policy: Backend) -> tuple[Mapping[str, Port], Mapping[str, P
     return graph.graph_inputs, outputs
 
 
-def count_parameters(policy: Backend, checkpoint: Checkpoint) -> int | None:
+def count_parameters(policy: Model, checkpoint: Checkpoint) -> int | None:
     """For ONNX, the floating-point values in the graph, among which exporters put constants too."""
     if policy.info.backend == "onnx":
         import onnx

@@ -10,11 +10,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from roboeval.config.code import names_a_file
 from roboeval.config.rollout import RUNS
-from roboeval.errors import CheckpointError
-from roboeval.messages import suggest
+from roboeval.errors import CheckpointError, suggest
 from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_in
+from roboeval.user_code import names_a_file
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +147,7 @@ def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkp
 
 
 def _faster_if_same(weights: Checkpoint, export: Checkpoint) -> Checkpoint:
-    from roboeval.policy.onnx_backend import source_hash
+    from roboeval.policy.formats.onnx import source_hash
 
     try:
         if source_hash(export) == weights.sha256():

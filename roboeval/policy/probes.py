@@ -8,15 +8,14 @@ import random
 
 import numpy as np
 
-from roboeval.errors import ConfigError
-from roboeval.messages import first_line
+from roboeval.errors import ConfigError, first_line
+from roboeval.policy.base import Arrays, Model
 from roboeval.policy.batch_axes import with_batch_axes
-from roboeval.policy.protocol import Arrays, Backend
 
 log = logging.getLogger(__name__)
 
 
-def find_state(policy: Backend, inputs: Arrays) -> None:
+def find_state(policy: Model, inputs: Arrays) -> None:
     policy.reset(0)
     # Other inputs come in between, or a model that only remembers its inputs would seem the same.
     first, _, second = (predict(policy, each) for each in (inputs, _nudged(inputs), inputs))
@@ -34,12 +33,12 @@ def find_state(policy: Backend, inputs: Arrays) -> None:
         )
 
 
-def check_batching(policy: Backend, inputs: Arrays, size: int) -> None:
+def check_batching(policy: Model, inputs: Arrays, size: int) -> None:
     if problem := _batching_problem(policy, inputs, size):
         raise ConfigError(f"This policy {problem}, so it can't use --batch-size. Use --workers.")
 
 
-def _batching_problem(policy: Backend, inputs: Arrays, size: int) -> str | None:
+def _batching_problem(policy: Model, inputs: Arrays, size: int) -> str | None:
     if policy.spec.stateful:
         return "keeps state or randomness of its own"
     if any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values()):
@@ -91,7 +90,7 @@ def _nudged(inputs: Arrays) -> Arrays:
     return {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
 
 
-def predict(policy: Backend, inputs: Arrays) -> Arrays:
+def predict(policy: Model, inputs: Arrays) -> Arrays:
     """A trial call. If it fails with the batch first, recurrent state is tried as torch lays it
     out, [layers, batch, hidden], and `policy.spec` keeps that layout if it works."""
     spec = policy.spec
@@ -112,7 +111,7 @@ def predict(policy: Backend, inputs: Arrays) -> Arrays:
         raise
 
 
-def _call_with_state(policy: Backend, inputs: Arrays, states: list[str]) -> Arrays:
+def _call_with_state(policy: Model, inputs: Arrays, states: list[str]) -> Arrays:
     outputs = _call(policy, inputs)
     for name in states:
         output, size = policy.spec.inputs[name].previous_output or "", len(inputs[name])
@@ -124,7 +123,7 @@ def _call_with_state(policy: Backend, inputs: Arrays, states: list[str]) -> Arra
     return outputs
 
 
-def _call(policy: Backend, inputs: Arrays) -> Arrays:
+def _call(policy: Model, inputs: Arrays) -> Arrays:
     """With the same global random state each time, and on copies, which a model may write to."""
     random.seed(0)
     np.random.seed(0)

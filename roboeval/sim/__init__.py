@@ -3,8 +3,7 @@
 import importlib
 import os
 
-from roboeval.errors import RenderError
-from roboeval.messages import first_line
+from roboeval.errors import RenderError, first_line
 
 try:
     importlib.import_module("mujoco")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roboeval.sim.env import Env, StepResult
-from roboeval.sim.simulation import mujoco_data, simulation_of
+from roboeval.sim.mujoco.simulation import mujoco_data, simulation_of
 
 log = logging.getLogger(__name__)
 

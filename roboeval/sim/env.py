@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from roboeval.config.env_spec import EnvSpec
+from roboeval.config.env import EnvSpec
 from roboeval.errors import EnvError
 
 Snapshot = Mapping[str, np.ndarray]

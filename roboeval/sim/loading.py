@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from roboeval.config.code import load_object, names_a_file, users_code
-from roboeval.config.env_spec import EnvSpec
+from roboeval.config.env import EnvSpec
+from roboeval.demo.task import DemoTransfer
 from roboeval.errors import EnvError
-from roboeval.sim import callbacks, gl
-from roboeval.sim.demo_transfer.task import DemoTransfer
 from roboeval.sim.env import Env
+from roboeval.sim.mujoco import callbacks, gl
+from roboeval.user_code import load_object, names_a_file, users_code
 
 if TYPE_CHECKING:
-    from roboeval.sim.gym_env import GymEnv
+    from roboeval.sim.adapters.gymnasium import GymEnv
 
 DEMO_TASK = "demo-transfer"
 _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
@@ -59,7 +59,9 @@ def check_frames(env: Env, views: Iterable[tuple[str, tuple[int, int]]]) -> None
 
 
 def _is_gymnasium(env: object) -> TypeGuard[GymEnv]:
-    adapters = sys.modules.get("roboeval.sim.gym_env")  # Importing Gymnasium takes a while.
+    adapters = sys.modules.get(
+        "roboeval.sim.adapters.gymnasium"
+    )  # Importing Gymnasium takes a while.
     return adapters is not None and isinstance(env, adapters.GymEnv)
 
 
@@ -67,12 +69,12 @@ def _construct(name: str, factory: Callable[..., Any] | None, kwargs: Mapping[st
     if name == DEMO_TASK:
         return DemoTransfer(**kwargs)
     if factory is None:
-        from roboeval.sim.gym_registry import make_gym
+        from roboeval.sim.adapters.gym_registry import make_gym
 
         return make_gym(name, kwargs, also_known=DEMO_TASK)
     made = factory(**kwargs)
     if "gymnasium" in sys.modules and isinstance(made, sys.modules["gymnasium"].Env):
-        from roboeval.sim.gym_registry import adapt
+        from roboeval.sim.adapters.gym_registry import adapt
 
         return adapt(made, made.spec.max_episode_steps if made.spec else None)
     return made  # type: ignore[no-any-return]

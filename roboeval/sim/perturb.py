@@ -7,13 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 import mujoco
 import numpy as np
 
-from roboeval.config.env_spec import ACTION_MASK
-from roboeval.config.perturbation import Perturbation
-from roboeval.config.policy_spec import PolicySpec
+from roboeval.config.env import ACTION_MASK, Perturbation
+from roboeval.config.policy import PolicySpec
 from roboeval.errors import ConfigError
-from roboeval.sim.cameras import camera_names
 from roboeval.sim.env import Env, StepResult
-from roboeval.sim.simulation import Simulation, simulation_of
+from roboeval.sim.mujoco.rendering import camera_names
+from roboeval.sim.mujoco.simulation import Simulation, simulation_of
 
 
 def check_perturbation(env: Env, perturb: Perturbation, policy: PolicySpec) -> None:

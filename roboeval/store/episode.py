@@ -10,13 +10,10 @@ from typing import Literal
 import numpy as np
 from pydantic_core import to_json
 
-from roboeval.errors import RunFolderError
-from roboeval.messages import first_line
+from roboeval.errors import RunFolderError, first_line
 from roboeval.store import layout
-from roboeval.store.files import Record, atomic, read_json, write_record
-from roboeval.store.summary import Artifacts, EpisodeSummary, RolloutSummary
-from roboeval.store.timing import PHASES
-from roboeval.store.zips import DAMAGE
+from roboeval.store.files import DAMAGE, Record, atomic, read_json, write_record
+from roboeval.store.summary import PHASES, Artifacts, EpisodeSummary, RolloutSummary
 
 Status = Literal["ok", "invalid_action", "diverged", "timeout", "error"]
 UNSETTLED = ("timeout", "error")

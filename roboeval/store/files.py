@@ -1,21 +1,26 @@
-"""Whole files or none, and JSON with one-line errors."""
+"""Writing whole files or none, and reading JSON and zips that may have come from anyone."""
 
 from __future__ import annotations
 
 import hashlib
+import lzma
 import os
+import stat
+import zipfile
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources.abc import Traversable
-from pathlib import Path
-from typing import IO, Any
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any, Self
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
 from roboeval.config.base import Model, describe_faults
-from roboeval.errors import RunFolderError
-from roboeval.store.zips import DAMAGE
+from roboeval.errors import RunFolderError, first_line
 
 
 class Record(BaseModel):
@@ -72,3 +77,74 @@ def read_record(model: type[Model], path: Traversable) -> Model:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+MAX_UNPACKED_BYTES = 10**12
+MAX_EXPANSION = 100
+"""Of an archive that unpacks to more than `ALWAYS_FINE_BYTES`. Real runs stay under 10."""
+ALWAYS_FINE_BYTES = 10**9
+
+DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+"""What zipfile raises for a damaged, encrypted or oddly compressed member."""
+
+_listings: WeakKeyDictionary[zipfile.ZipFile, dict[str, list[str]]] = WeakKeyDictionary()
+
+
+class ArchivePath(zipfile.Path):
+    """A path in a zip that lists folders from an index. `zipfile.Path` scans every name."""
+
+    def iterdir(self) -> Iterator[Self]:
+        if self.root not in _listings:
+            listing = defaultdict(list)
+            for name in self.root.namelist():
+                listing[name.rstrip("/").rpartition("/")[0]].append(name)
+            _listings[self.root] = listing
+        names = _listings[self.root][self.at.rstrip("/")]
+        return (type(self)(self.root, name) for name in names)
+
+    def size(self) -> int:
+        """Of this file, or of all beneath this folder: in bytes, unpacked."""
+        if self.is_dir():
+            return sum(child.size() for child in self.iterdir())
+        return self.root.getinfo(self.at).file_size
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Refuses any archive that could write outside its target, or fill a disk."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except (OSError, ValueError, *DAMAGE) as error:
+        reason = getattr(error, "strerror", None) or f"truncated or damaged ({first_line(error)})"
+        raise RunFolderError(f"Can't open the archive {path}: {reason}.") from None
+    try:
+        _check_members(archive.infolist(), path)
+    except RunFolderError:
+        archive.close()
+        raise
+    return archive
+
+
+def is_plain(name: str) -> bool:
+    parts = name.removesuffix("/").split("/")
+    odd = any(character == "\\" or character < " " for character in name)
+    return not (odd or PureWindowsPath(name).drive or {"", ".", ".."} & set(parts))
+
+
+def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
+    seen = set()
+    for member in members:
+        name = member.orig_filename
+        if not is_plain(name):
+            raise RunFolderError(f"{path} is refused: {name!r} isn't a plain relative name.")
+        if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+            raise RunFolderError(f"{path} is refused: {name!r} is a link or a device.")
+        if name in seen:
+            raise RunFolderError(f"{path} is refused: it holds {name!r} twice.")
+        seen.add(name)
+    limit = min(MAX_UNPACKED_BYTES, max(ALWAYS_FINE_BYTES, MAX_EXPANSION * path.stat().st_size))
+    if (size := sum(member.file_size for member in members)) > limit:
+        largest = max(members, key=lambda member: member.file_size).filename
+        raise RunFolderError(
+            f"{path} is refused: it would unpack to {size:,} bytes, over its limit of {limit:,}. "
+            f"The largest file is {largest!r}."
+        )

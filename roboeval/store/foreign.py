@@ -11,7 +11,7 @@ from pydantic import model_validator
 from roboeval.errors import RunFolderError
 from roboeval.store.episode import Episode
 from roboeval.store.files import Record, parse_record, read_json
-from roboeval.store.timing import TimingSummary
+from roboeval.store.summary import TimingSummary
 
 EVAL_INFO = "eval_info.json"
 

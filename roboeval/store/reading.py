@@ -11,12 +11,11 @@ from pathlib import Path
 from roboeval.errors import RunFolderError
 from roboeval.store import foreign, layout
 from roboeval.store.episode import Episode
-from roboeval.store.files import read_json, read_record
+from roboeval.store.files import ArchivePath, open_archive, read_json, read_record
 from roboeval.store.manifest import Manifest, read_manifest
 from roboeval.store.run import Run, RunFiles
 from roboeval.store.score import Score
-from roboeval.store.timing import TimingSummary
-from roboeval.store.zips import ArchivePath, open_archive
+from roboeval.store.summary import TimingSummary
 
 log = logging.getLogger(__name__)
 

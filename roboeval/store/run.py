@@ -17,8 +17,7 @@ from roboeval.store.files import read_record
 from roboeval.store.lock import is_locked
 from roboeval.store.manifest import Manifest
 from roboeval.store.score import Score
-from roboeval.store.summary import Artifacts, RolloutSummary, mean_of
-from roboeval.store.timing import TimingSummary
+from roboeval.store.summary import Artifacts, RolloutSummary, TimingSummary, mean_of
 
 
 @dataclass(frozen=True)

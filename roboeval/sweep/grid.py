@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from roboeval.config.layers import ConfigSource, merged
-from roboeval.config.yaml_file import parse_yaml
+from roboeval.config.layers import ConfigSource, merged, parse_yaml
 from roboeval.engine.crew import Crew
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.resume import HOW_NOT_WHAT

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from roboeval import compare, rollout
-from roboeval.config.sources import imported_files
+from roboeval.user_code import imported_files
 from tests.assets import models
 from tests.support import ASSETS, write_yaml
 

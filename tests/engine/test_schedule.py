@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboeval import RoboevalError, compare, rollout
+from roboeval.demo.task import HOME
 from roboeval.engine.schedule import Schedule, delay_in_steps
-from roboeval.sim.demo_transfer.task import HOME
 from tests.support import COUNTER, SLIDER, Scripted, actions, trajectory
 
 ONCE = {"episodes": 1, "no_video": True}

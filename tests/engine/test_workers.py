@@ -17,7 +17,7 @@ import torch
 from roboeval import RoboevalError, RolloutConfig, load_run, rollout
 from roboeval.engine.threads import with_counts
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.onnx_backend import OnnxBackend
+from roboeval.policy.formats.onnx import OnnxModel
 from roboeval.store.files import atomic
 from roboeval.store.lock import writing
 from tests.assets import models
@@ -94,7 +94,7 @@ def test_r8_torch_is_capped_in_the_callers_process_for_the_run_only(make):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_r8_onnx_runtime_is_capped(seeker, threads):
-    backend = OnnxBackend(Checkpoint(seeker), RolloutConfig(threads=threads))
+    backend = OnnxModel(Checkpoint(seeker), RolloutConfig(threads=threads))
     assert backend._session.get_session_options().intra_op_num_threads == threads
 
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from roboeval import rollout
-from roboeval.config.code import load_object
 from roboeval.policy.checkpoint import DEMO_FOLDER
+from roboeval.user_code import load_object
 from tests.assets import actors
 from tests.support import ASSETS, CONFIGS, COUNTER, ECHO, actions, python, write_onnx, write_yaml
 

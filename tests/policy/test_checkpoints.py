@@ -200,7 +200,7 @@ def test_c8_cuda_without_a_gpu_is_an_error(refused, backend):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_c8_a_gpu_that_onnx_runtime_cannot_use(cli, refused, monkeypatch):
     """The GPU wheel then makes a CPU session, and prints its troubles."""
-    monkeypatch.setattr("roboeval.policy.onnx_backend.gpu_count", lambda: 1)
+    monkeypatch.setattr("roboeval.policy.formats.onnx.gpu_count", lambda: 1)
     flags = "rollout", "--ckpt=demo:step83124.onnx", "--episodes=1", "--max-steps=1", "--no-video"
     assert "can't use CUDA" in refused(*flags, "--device=cuda")
     result = cli(*flags)

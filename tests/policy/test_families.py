@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from roboeval import RoboevalError, rollout
-from roboeval.config.code import load_object
+from roboeval.user_code import load_object
 from tests.assets.gym_tasks import Shaped
 from tests.support import CONFIGS, COUNTER, ECHO, Scripted, actions, write_onnx
 

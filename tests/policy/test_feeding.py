@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from roboeval import EnvSpec, PolicySpec, RoboevalError, rollout
 from roboeval.engine.schedule import Schedule
-from roboeval.policy.feeder import Feeder
+from roboeval.policy.base import ModelInfo, Port
 from roboeval.policy.fit import fit_inputs
-from roboeval.policy.protocol import ModelInfo, Port
+from roboeval.policy.inputs import Feeder
 from tests.assets.models import Corners
 from tests.support import COUNTER, ECHO, SLIDER, Scripted, actions, write_onnx
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from roboeval import PolicySpec, RoboevalError, rollout
 from roboeval.config.rollout import RolloutConfig
-from roboeval.policy.loading import open_policy
+from roboeval.policy.formats import open_policy
 from tests.support import COUNTER, Scripted, actions, python
 
 ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}

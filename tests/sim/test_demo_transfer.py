@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from roboeval import rollout
 from roboeval.demo.network import DemoNetwork
+from roboeval.demo.task import HOME, DemoTransfer
 from roboeval.policy.checkpoint import DEMO_FOLDER
-from roboeval.sim.demo_transfer.task import HOME, DemoTransfer
 from tests.support import actions
 from tools.demo_policy.expert import plan
 

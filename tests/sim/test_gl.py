@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from roboeval import rollout
-from roboeval.sim import gl
 from roboeval.sim.loading import make_env
+from roboeval.sim.mujoco import gl
 from tests.assets import picture_tasks
 from tests.support import ASSETS, ROOT, Scripted, python
 
@@ -100,7 +100,7 @@ def test_a_failure_puts_everything_back_too():
 def test_own_pixels_need_no_display_and_leave_no_variable_set():
     script = f"""
 import os, sys
-from roboeval.sim import gl
+from roboeval.sim.mujoco import gl
 from roboeval.sim.loading import check_frames, make_env
 with gl.keeping_context():
     env = make_env({TASKS!r}, {{}})

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from roboeval import rollout
-from roboeval.sim import gl
-from roboeval.sim.gym_env import close_with_viewers
+from roboeval.sim.adapters.gymnasium import close_with_viewers
 from roboeval.sim.loading import check_frames, make_env
+from roboeval.sim.mujoco import gl
 from tests.assets import picture_tasks
 from tests.support import ASSETS, Scripted, read_video
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from roboeval import MujocoTask, RoboevalError, compare, rollout
-from roboeval.config.perturbation import Perturbation
+from roboeval.config.env import Perturbation
 from roboeval.sim.perturb import perturbed
 from tests.assets.tasks import Counter, Slider
 from tests.support import COUNTER, Scripted

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from roboeval import rollout
-from roboeval.sim import gl
 from roboeval.sim.loading import check_frames, make_env
+from roboeval.sim.mujoco import gl
 from tests.support import ASSETS, Scripted, read_video, trajectory
 
 LIFT = f"{ASSETS}/robosuite_tasks.py:lift"

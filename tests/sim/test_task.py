@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboeval import EnvSpec, MujocoTask, RoboevalError, StepResult, rollout
-from roboeval.sim import callbacks
 from roboeval.sim.loading import make_env
-from roboeval.sim.simulation import mujoco_data, reset_env, start_hash, unwatched_data
+from roboeval.sim.mujoco import callbacks
+from roboeval.sim.mujoco.simulation import mujoco_data, reset_env, start_hash, unwatched_data
 from roboeval.sim.video import snapshot_at, stack_snapshots
 from tests.assets.tasks import Slider
 from tests.support import SLIDER, Scripted, read_video

@@ -10,8 +10,7 @@ from scipy.stats import binomtest
 
 from roboeval import rollout
 from roboeval.store.score import wilson_interval
-from roboeval.store.summary import RolloutSummary
-from roboeval.store.timing import PHASES, TimingSummary
+from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
 from tests.support import SLIDER, read_json
 
 

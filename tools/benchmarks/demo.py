@@ -10,7 +10,7 @@ import tempfile
 import numpy as np
 
 import roboeval
-from roboeval.sim.demo_transfer.task import DemoTransfer
+from roboeval.demo.task import DemoTransfer
 from tools.benchmarks.measure import ROBOEVAL, ROLLOUT, interleaved, table
 
 STEPS = 700

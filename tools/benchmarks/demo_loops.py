@@ -19,10 +19,10 @@ import mujoco
 import numpy as np
 import onnxruntime
 
+from roboeval.demo.task import DemoTransfer
 from roboeval.policy.checkpoint import DEMO_FOLDER
-from roboeval.sim.cameras import Cameras
-from roboeval.sim.demo_transfer.task import DemoTransfer
-from roboeval.sim.encoder import Encoder
+from roboeval.sim.mujoco.rendering import Cameras
+from roboeval.sim.video import Encoder
 from tools.benchmarks.marks import working
 
 

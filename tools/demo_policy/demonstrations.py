@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import trange
 
 from roboeval.demo.network import HORIZON, IMAGE_SIZE
-from roboeval.sim.demo_transfer.task import DemoTransfer
+from roboeval.demo.task import DemoTransfer
 from tools.demo_policy.expert import plan
 
 FIRST_SEED = 1_000_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from roboeval.sim.demo_transfer.task import HOME, DemoTransfer
+from roboeval.demo.task import HOME, DemoTransfer
 
 BASE_X, SHOULDER_HEIGHT = 0.46, 0.14
 UPPER_ARM, FOREARM, HAND = 0.25, 0.24, 0.138

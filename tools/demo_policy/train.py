@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import trange
 
-from roboeval.config.policy_spec import SPEC_KEY
+from roboeval.config.policy import SPEC_KEY
 from roboeval.demo.network import HORIZON, IMAGE_SIZE, DemoNetwork
 from tools.demo_policy.bundle import bundle
 from tools.demo_policy.demonstrations import CAMERA, Demonstrations, record

@@ -1,23 +1,32 @@
-"""Writing the report: one HTML file that needs no network."""
+"""Writing the report: one HTML file that needs no network, with its grid of episodes."""
 
 from __future__ import annotations
 
+import base64
+import logging
 import os
 from collections.abc import Sequence
+from importlib.resources.abc import Traversable
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.report.charts import COLOURS, charts, colour
-from roboeval.analysis.report.grid import grid_rows
-from roboeval.analysis.report.sweep_charts import sweep_charts
+from roboeval.analysis.matching import seed_of, several_tasks
+from roboeval.analysis.report.charts import COLOURS, charts, colour, sweep_charts
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import tables, verdicts
-from roboeval.errors import ConfigError
-from roboeval.store.files import atomic
+from roboeval.errors import ConfigError, RunFolderError
+from roboeval.store import layout
+from roboeval.store.episode import Episode
+from roboeval.store.files import DAMAGE, atomic
+from roboeval.store.reading import episode_folders
 from roboeval.store.run import Run
 from roboeval.store.score import describe_rule
+
+log = logging.getLogger(__name__)
 
 
 def write_report(
@@ -54,3 +63,86 @@ def write_report(
     with atomic(page) as file:
         file.write(content.encode())
     return page
+
+
+MAX_EMBEDDED_BYTES = 200_000_000
+
+
+def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
+    """A row for each seed, those with the most failures first."""
+    rows: dict[str, list[Episode | None]] = {}
+    by_task = several_tasks(*runs)
+    for at, run in enumerate(runs):
+        for episode in run.episodes:
+            task, seed = seed_of(episode, by_task)
+            name = f"episode {episode.index}" if seed is None else f"{task} seed {seed}".strip()
+            rows.setdefault(name, [None] * len(runs))[at] = episode
+    videos = _Videos(runs, page, embed)
+    ordered = sorted(
+        rows.items(), key=lambda row: -sum(_outcome(e) in ("failure", "fault") for e in row[1])
+    )
+    return [
+        {"name": name, "cells": [e and _cell(e, videos.of(at, e)) for at, e in enumerate(episodes)]}
+        for name, episodes in ordered
+    ]
+
+
+def _outcome(episode: Episode | None) -> str:
+    if episode is None or episode.status != "ok":
+        return "fault" if episode else "absent"
+    return {True: "success", False: "failure", None: "unknown"}[episode.success]
+
+
+def _cell(episode: Episode, videos: dict[str, str]) -> dict[str, Any]:
+    return {
+        "outcome": _outcome(episode),
+        "status": episode.status,
+        "reward": float(f"{episode.reward:.5g}"),
+        "successStep": episode.success_step if episode.success else None,
+        "error": episode.error,
+        "videos": videos,
+    }
+
+
+class _Videos:
+    """Links are relative to the page. What can't be linked, in an archive, is embedded."""
+
+    def __init__(self, runs: Sequence[Run], page: Path, embed: bool) -> None:
+        self._page, self._embed, self._room = page, embed, MAX_EMBEDDED_BYTES
+        self._folders = [self._by_index(run) for run in runs]
+
+    @staticmethod
+    def _by_index(run: Run) -> dict[int, Traversable]:
+        if (holder := run.files.folder) is None:
+            return {}
+        folders = episode_folders(holder)
+        if run.manifest:
+            return folders
+        summarised = [each for each in folders.values() if (each / layout.SUMMARY).is_file()]
+        if len(summarised) != len(run.episodes):
+            return {0: holder} if len(run.episodes) == 1 else {}
+        return {each.index: folder for each, folder in zip(run.episodes, summarised, strict=True)}
+
+    def of(self, run: int, episode: Episode) -> dict[str, str]:
+        folder = self._folders[run].get(episode.index)
+        files = [file for file in folder.iterdir() if file.name.endswith(".mp4")] if folder else []
+        sources = {unquote(f.name[:-4].removeprefix("rollout_")): self._source(f) for f in files}
+        return {camera: source for camera, source in sorted(sources.items()) if source}
+
+    def _source(self, file: Traversable) -> str | None:
+        if (self._embed or not isinstance(file, Path)) and self._room > 0:
+            try:
+                content = file.read_bytes()
+            except DAMAGE as error:
+                raise RunFolderError(f"{file} is damaged: {error}.") from None
+            self._room -= len(content)
+            if self._room > 0:
+                return f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
+            log.warning("Only the first %d MB of video are embedded.", MAX_EMBEDDED_BYTES // 10**6)
+        return _link(file, self._page) if isinstance(file, Path) else None
+
+
+def _link(file: Path, page: Path) -> str:
+    if file.drive != page.drive:  # Windows has no relative path between two drives.
+        return file.as_uri()
+    return "./" + quote(Path(os.path.relpath(file, page.parent)).as_posix())

@@ -1,0 +1,85 @@
+"""What an environment offers and expects, and the ways to make its episodes harder."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from roboeval.config.base import Frozen, Range
+
+ACTION_MASK = "action_mask"
+"""The state key that says, with 1 and 0, which discrete options are allowed."""
+
+
+class EnvSpec(Frozen):
+    """An environment's state, cameras, action and clock."""
+
+    state: dict[str, tuple[int, ...]]
+    """The shape of each key that `Env.read` offers."""
+    action_dim: NonNegativeInt
+    """How many continuous values an action has."""
+    action_branches: tuple[PositiveInt, ...] = ()
+    """The number of options of each discrete choice. Their indices follow the continuous values."""
+    hold: Literal["repeat", "zero"] | None = None
+    """How to keep still: `repeat` for position targets, `zero` for torques, speeds or deltas."""
+    control_hz: PositiveFloat
+    """Steps per simulated second."""
+    max_steps: PositiveInt | None = None
+    """The step limit, unless the run sets its own."""
+    cameras: tuple[str, ...] = ()
+    """The first one is filmed by default."""
+    camera_sizes: dict[str, tuple[int, int]] = {}
+    """(width, height) of the cameras that a policy may see at one size only."""
+
+    @property
+    def action_size(self) -> int:
+        return self.action_dim + len(self.action_branches)
+
+
+def _as_range(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+def _not_negative(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] < 0:
+        raise ValueError("a factor can't be negative.")
+    return bounds
+
+
+Factor = Annotated[
+    Range, AfterValidator(_not_negative), BeforeValidator(_as_range, float | tuple[float, float])
+]
+"""One number, or [low, high] to draw from for each episode."""
+UNCHANGED = (1.0, 1.0)
+
+
+class Perturbation(Frozen):
+    state_noise: NonNegativeFloat = 0
+    """The std of Gaussian noise on each floating-point state value that the policy reads."""
+    action_noise: NonNegativeFloat = 0
+    """The same on each continuous action value, as it reaches the environment."""
+    pixel_noise: NonNegativeFloat = 0
+    """The same on the policy's frames, where white is 255."""
+    camera_offset: NonNegativeFloat = 0
+    """Metres by which each of the policy's cameras is moved, in a random direction."""
+    light: Factor = UNCHANGED
+    mass: Factor = UNCHANGED
+    """Of every body, with its inertia."""
+    friction: Factor = UNCHANGED
+    """Of every contact."""
+
+    @property
+    def adds_noise(self) -> bool:
+        return bool(self.state_noise or self.action_noise or self.pixel_noise)
+
+    @property
+    def edits_model(self) -> bool:
+        return bool(self.camera_offset) or {self.light, self.mass, self.friction} != {UNCHANGED}

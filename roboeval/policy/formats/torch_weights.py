@@ -1,0 +1,268 @@
+"""Choosing one set of weights from a training checkpoint, and loading all of it."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from roboeval.config.policy import SPEC_KEY
+from roboeval.errors import CheckpointError, listed
+from roboeval.user_code import users_code
+
+log = logging.getLogger(__name__)
+
+_WRAPPERS = ("module", "_orig_mod")
+_EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
+_STATISTICS = re.compile(
+    r"normali[sz]er|(^|[._])(rms|stats|statistics|norm)[._]|_rms$"
+    r"|(^|[._])(mean|mu|std|var|sigma)$|(mean|std|var)_(obs|state|act)",
+    re.IGNORECASE,
+)
+_TRAINING_LOG = re.compile(r"reward|return|loss|grad|score", re.IGNORECASE)
+
+
+class Loaded(NamedTuple):
+    weights: str
+    """The name of the set that was used, or "" for the whole file."""
+    unused: list[str]
+    """What else in the file could bear on the actions."""
+
+
+class _Entry(NamedTuple):
+    holder: str
+    """The dotted name of the mapping that holds the value, ending in a dot unless it is ""."""
+    key: str
+    value: Any
+
+
+class _Contents:
+    """A checkpoint's values by dotted name, without any optimiser's.
+
+    Args:
+        whole: Last parts of names whose values a module takes as they are, such as `_extra_state`.
+    """
+
+    def __init__(self, content: Any, whole: Collection[str] = ()) -> None:
+        self.entries: list[_Entry] = []
+        self.versions: list[tuple[str, Any]] = []
+        """What torch noted of each module when it saved, by the module's dotted name."""
+        self._whole = whole
+        if _is_branch(content):
+            self._add(content, "")
+
+    def _add(self, branch: Any, holder: str) -> None:
+        if isinstance(branch, Mapping) and {"state", "param_groups"} <= branch.keys():
+            return
+        for path, version in getattr(branch, "_metadata", {}).items():
+            self.versions.append((f"{holder}{path}".removesuffix("."), version))
+        for key, value in branch.items() if isinstance(branch, Mapping) else enumerate(branch):
+            if key == SPEC_KEY:
+                continue
+            if _is_branch(value) and str(key).rpartition(".")[2] not in self._whole:
+                self._add(value, f"{holder}{key}.")
+            else:
+                self.entries.append(_Entry(holder, str(key), value))
+
+
+def load_weights(module: torch.nn.Module, content: Any, chosen: str | None, origin: str) -> Loaded:
+    """Load one set as strictly as torch and safetensors do, and warn of what is left over."""
+    own = module.state_dict()
+    # A model may itself have both `weight` and `module.weight`.
+    plain = _unwrapped if len({_unwrapped(key) for key in own}) == len(own) else str
+    whole = {key.rpartition(".")[2] for key, value in own.items() if not torch.is_tensor(value)}
+    contents = _Contents(content, whole)
+    stored = {plain(each.holder + each.key): each for each in contents.entries}
+    tensors = {name: each.holder for name, each in stored.items() if torch.is_tensor(each.value)}
+    if len(tensors) < sum(torch.is_tensor(each.value) for each in contents.entries):
+        raise CheckpointError(
+            f"Tensors in {origin} share a name once `module.` and `_orig_mod.` are dropped. "
+            "Save one set of weights on its own."
+        )
+    sets = _weight_sets(tensors, {plain(key) for key in own})
+    if chosen is None:
+        chosen = _only_set(sets, tensors, origin)
+    prefix = plain(f"{chosen}.") if chosen else ""
+    inside = {name.removeprefix(prefix): name for name in stored if name.startswith(prefix)}
+    if chosen and not inside:
+        raise CheckpointError(
+            f"{origin} has no weights under '{chosen}'. Set policy.weights to one of: "
+            f"{listed(repr(name) for name in sets)}."
+        )
+    names = {_own_name(short, module, plain): name for short, name in inside.items()}
+    weights = OrderedDict((key, stored[name].value) for key, name in names.items())
+    if contents.versions:
+        weights._metadata = _versions(module, contents.versions, prefix, plain)  # type: ignore[attr-defined]
+    not_taken = _load(module, weights, origin)
+    used = {name for key, name in names.items() if key not in not_taken}
+    unused = _worth_naming(each for name, each in stored.items() if name not in used)
+    if unused:
+        log.warning(
+            "%s also holds %s, which the model doesn't load. If the policy was trained with a "
+            "normaliser from there, make it part of the model, or give its numbers as `normalize`.",
+            origin,
+            listed(unused, 20),
+        )
+    return Loaded(chosen, unused)
+
+
+def count_values(content: Any) -> int:
+    values = (each.value for each in _Contents(content).entries)
+    return sum(value.numel() for value in values if torch.is_tensor(value))
+
+
+def _is_branch(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not all(isinstance(each, int | float | np.number) for each in value)
+    return isinstance(value, Mapping)
+
+
+def _unwrapped(key: str) -> str:
+    """Without the names that DataParallel and torch.compile add."""
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+
+
+def _own_name(key: str, module: torch.nn.Module, plain: Callable[[str], str]) -> str:
+    """An unwrapped key, with the wrappers that this model has along its path."""
+    if plain is str:
+        return key
+    head, _, rest = key.partition(".")
+    if rest and (child := module._modules.get(head)) is not None:
+        return f"{head}.{_own_name(rest, child, plain)}"
+    if head not in module._parameters and head not in module._buffers:
+        for wrapper in _WRAPPERS:
+            if (child := module._modules.get(wrapper)) is not None:
+                return f"{wrapper}.{_own_name(key, child, plain)}"
+    return key
+
+
+def _versions(
+    module: torch.nn.Module,
+    stored: Iterable[tuple[str, Any]],
+    prefix: str,
+    plain: Callable[[str], str],
+) -> dict[str, Any]:
+    """The saved versions by this model's names. Without them, modules migrate current weights."""
+    saved = defaultdict(list)
+    for path, version in stored:
+        saved[plain(f"{path}.") if path else ""].append(version)
+    versions = {}
+    # A wrapper and what it wraps have one plain name, so they are paired from the inside out.
+    for path, _ in reversed(list(module.named_modules(remove_duplicate=False))):
+        if found := saved[prefix + (plain(f"{path}.") if path else "")]:
+            versions[path] = found.pop()
+    return versions
+
+
+def _weight_sets(holders: Mapping[str, str], wanted: Collection[str]) -> list[str]:
+    """The prefixes that hold the model's tensors, leaving out chance matches of a few names."""
+    counts: dict[str, int] = {}
+    for key in holders:
+        parts = key.split(".")
+        for cut in range(len(parts)):
+            if ".".join(parts[cut:]) in wanted:
+                prefix = ".".join(parts[:cut])
+                counts[prefix] = counts.get(prefix, 0) + 1
+                break
+    if not counts:  # A load hook may know them by other names.
+        return list(dict.fromkeys(holder.removesuffix(".") for holder in holders.values()))
+    return [prefix for prefix, count in counts.items() if 2 * count > max(counts.values())]
+
+
+def _only_set(sets: list[str], holders: Mapping[str, str], origin: str) -> str:
+    """Choose for the user only where nothing that could matter is passed over."""
+    if not sets:
+        return ""
+    prefix = _unwrapped(f"{sets[0]}.") if sets[0] else ""
+    used = {holder for key, holder in holders.items() if key.startswith(prefix)}
+    rest = [key for key in holders if not key.startswith(prefix)]
+    passed_over = [key for key in rest if holders[key] in used or _EMA.search(key)]
+    if len(sets) > 1 or passed_over:
+        beside = f" Beside the model's are {listed(passed_over, 3)}." if len(sets) == 1 else ""
+        raise CheckpointError(
+            f"{origin} holds more than one set of weights.{beside} Choose with policy.weights: "
+            f"{' or '.join(repr(name) for name in sets)}."
+        )
+    return sets[0]
+
+
+def _load(module: torch.nn.Module, weights: Mapping[str, Any], origin: str) -> set[str]:
+    """torch judges the fit, after the model's hooks. Returns the keys of plain values left over."""
+    with users_code(f"Loading the weights in {origin}"):
+        try:
+            missing, unexpected = module.load_state_dict(weights, strict=False)
+        except RuntimeError as error:
+            faults = _faults_by_name(weights, module.state_dict())
+            raise _misfit(origin, faults, str(error)) from None
+    own = module.state_dict()
+    loaded = [value for key, value in own.items() if key not in missing]
+    faults = {
+        "missing": [k for k in missing if not any(_covers(each, own.get(k)) for each in loaded)],
+        "not in the model": [key for key in unexpected if _is_weight(weights.get(key), key)],
+    }
+    if any(faults.values()):
+        raise _misfit(origin, faults)
+    return set(unexpected)
+
+
+def _is_weight(value: Any, key: str) -> bool:
+    return torch.is_tensor(value) or key.endswith("_extra_state")
+
+
+def _covers(loaded: Any, other: Any) -> bool:
+    """Whether loading one tensor has filled the other, as it does where weights are tied."""
+    if not all(torch.is_tensor(each) and each.layout == torch.strided for each in (loaded, other)):
+        return False
+    if torch.nn.parameter.is_lazy(loaded) or torch.nn.parameter.is_lazy(other):
+        return False
+    storage = loaded.untyped_storage()
+    if storage.data_ptr() != other.untyped_storage().data_ptr():
+        return False
+    return bool(loaded.nbytes == storage.nbytes() or loaded.is_set_to(other))
+
+
+def _faults_by_name(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Empty unless some shape differs, which is when torch raises and reports nothing else."""
+    tensors = {key: value for key, value in weights.items() if torch.is_tensor(value)}
+    reshaped = [
+        f"{key} {list(value.shape)} for {list(own[key].shape)}"
+        for key, value in tensors.items()
+        if torch.is_tensor(own.get(key))
+        and not torch.nn.parameter.is_lazy(own[key])
+        and value.shape != own[key].shape
+    ]
+    if not reshaped:
+        return {}
+    return {
+        "missing": [key for key in own if key not in weights],
+        "not in the model": [key for key in tensors if key not in own],
+        "of another shape": reshaped,
+    }
+
+
+def _misfit(origin: str, faults: Mapping[str, list[str]], said: str = "") -> CheckpointError:
+    lines = [f"{len(keys)} {kind}: {listed(keys, 5)}" for kind, keys in faults.items() if keys]
+    details = "\n  ".join(lines) or " ".join(said.split())[:400]
+    return CheckpointError(
+        f"The tensors in {origin} don't fit the model. Check policy.factory and "
+        f"policy.factory_kwargs.\n  {details}"
+    )
+
+
+def _worth_naming(unused: Iterable[_Entry]) -> list[str]:
+    """The holders of arrays, and of plain numbers that are named as statistics."""
+    names = []
+    for holder, key, value in unused:
+        parts = [value, *getattr(value, "__dict__", {}).values()]
+        has_arrays = any(isinstance(p, torch.Tensor | np.ndarray | torch.nn.Module) for p in parts)
+        is_text_or_flag = value is None or isinstance(value, str | bytes | bool)
+        is_statistic = _STATISTICS.search(holder + key) and not _TRAINING_LOG.search(holder + key)
+        if has_arrays or (is_statistic and not is_text_or_flag):
+            names.append(re.sub(r"(\.\d+)*\.$", "", holder) or key)
+    return list(dict.fromkeys(names))

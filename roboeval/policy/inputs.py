@@ -1,0 +1,213 @@
+"""From observations to a model's inputs, over the course of one episode."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import InputSpec, Normalize, PolicySpec
+from roboeval.policy.base import Arrays
+
+View = tuple[str, tuple[int, int]]
+"""A camera and the size it is drawn at."""
+Frames = Mapping[View, np.ndarray]
+_Reader = Callable[[Arrays, Frames], np.ndarray]
+
+
+class Needs(NamedTuple):
+    """What has to be read from the environment at one step."""
+
+    keys: tuple[str, ...]
+    views: tuple[View, ...]
+
+
+class _Past:
+    """What the episode has done so far, which some sources are made of."""
+
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+        self._normalize, self._continuous = spec.action.normalize, env.action_dim
+        self.steps, self.total_reward = 0, 0.0
+        self.action = np.zeros(env.action_size)
+        self.outputs: Arrays = {}
+        self.rng = np.random.default_rng(seed)
+
+    def model_action(self) -> np.ndarray:
+        """The last action with `action.normalize` applied again. Zeros before the first."""
+        if self._normalize is None or self.steps == 0:
+            return self.action
+        centre, spread = centre_and_spread(self._normalize)
+        action = np.array(self.action, float)
+        action[: self._continuous] -= centre
+        action[: self._continuous] /= np.where(spread < LEAST_SPREAD, 1, spread)
+        return action
+
+
+def _views(spec: InputSpec) -> list[View]:
+    return [(camera, spec.size) for camera in spec.cameras if spec.size]
+
+
+def _reader(spec: InputSpec, past: _Past) -> _Reader:
+    """One step's value of an input: its source, transformed."""
+    transform, keys, views = input_transform(spec), spec.state or (), _views(spec)
+    if isinstance(spec.camera, tuple):
+        return lambda _, frames: np.stack([transform(frames[view]) for view in views])
+    if len(keys) == 1:
+        return lambda state, _: transform(state[keys[0]])
+    parts = [_reader(part, past) for part in spec.join or ()]
+    sources: dict[str, Callable[[Arrays, Frames], Any]] = {
+        "state": lambda state, _: np.concatenate([np.ravel(state[key]) for key in keys]),
+        "camera": lambda _, frames: frames[views[0]],
+        "past_actions": lambda *_: (
+            past.action if spec.action_units == "env" else past.model_action()
+        ),
+        "return_to_go": lambda *_: [(spec.return_to_go or 0) - past.total_reward],
+        "step_index": lambda *_: past.steps,
+        "padding_mask": lambda *_: 1,
+        "noise": lambda *_: past.rng.standard_normal(spec.noise or ()),
+        "constant": lambda *_: spec.constant,
+        "previous_output": lambda *_: past.outputs.get(
+            spec.previous_output or "", np.zeros(spec.shape or ())
+        ),
+        "join": lambda *seen: np.concatenate([np.ravel(part(*seen)) for part in parts]),
+    }
+    source = sources[spec.sources[0]]
+    return lambda state, frames: transform(source(state, frames))
+
+
+class _Input:
+    def __init__(self, spec: InputSpec, past: _Past) -> None:
+        self._spec = spec
+        self.read = _reader(spec, past)
+        self.depth = spec.history or 1
+        self.keys = [key for part in spec.parts for key in part.state or ()]
+        self.views = [view for part in spec.parts for view in _views(part)]
+        self.recent: deque[np.ndarray] = deque(maxlen=self.depth)
+
+    def value(self) -> np.ndarray:
+        """With a batch axis of one."""
+        value = self.recent[0] if self._spec.history is None else self._history()
+        return value.reshape(1, -1) if self._spec.flatten else value[None]
+
+    def _history(self) -> np.ndarray:
+        spec, rows = self._spec, list(self.recent)
+        filler = rows[0] if spec.padding == "repeat" else np.zeros_like(rows[0])
+        if spec.padding_mask:
+            filler = input_transform(spec)(np.array(0))
+        if spec.past_actions == "aligned":
+            rows = [*rows[1:], np.zeros_like(filler)]
+        return np.array([filler] * (self.depth - len(rows)) + rows)
+
+
+class Feeder:
+    """Takes only what a model call will consume: an input with a history of h is wanted on the
+    step of a call and the h - 1 steps before it."""
+
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+        self._past = _Past(spec, env, seed)
+        self._inputs = {name: _Input(each, self._past) for name, each in spec.inputs.items()}
+        self._mask = [spec.action.mask] if spec.action.mask else []
+        self._carried = spec.carried_outputs
+        self._due: dict[int, tuple[list[_Input], Needs]] = {}
+
+    def needs(self, steps_to_call: int) -> Needs:
+        if steps_to_call not in self._due:
+            due = [each for each in self._inputs.values() if steps_to_call < each.depth]
+            keys = [key for each in due for key in each.keys]
+            keys += self._mask if steps_to_call == 0 else []
+            views = dict.fromkeys(view for each in due for view in each.views)
+            self._due[steps_to_call] = due, Needs(tuple(dict.fromkeys(keys)), tuple(views))
+        return self._due[steps_to_call][1]
+
+    def push(self, steps_to_call: int, state: Arrays, frames: Frames) -> None:
+        """Take what `needs` asked for."""
+        for each in self._due[steps_to_call][0]:
+            each.recent.append(each.read(state, frames))
+
+    def inputs(self) -> Arrays:
+        return {name: each.value() for name, each in self._inputs.items()}
+
+    def after_call(self, outputs: Arrays, row: int) -> None:
+        if self._carried:
+            self._past.outputs = {name: np.array(outputs[name][row]) for name in self._carried}
+
+    def after_step(self, action: np.ndarray, reward: float) -> None:
+        past = self._past
+        past.steps += 1
+        past.total_reward += reward
+        past.action = action
+
+
+Transform = Callable[[np.ndarray], np.ndarray]
+
+LEAST_SPREAD = 1e-8
+"""An input whose std or half-range is under this never varied in training: it is only centred."""
+
+
+def centre_and_spread(normalize: Normalize) -> tuple[np.ndarray, np.ndarray]:
+    if normalize.mean is not None:
+        return np.array(normalize.mean), np.array(normalize.std)
+    low, high = np.array(normalize.min), np.array(normalize.max)
+    return (low + high) / 2, (high - low) / 2
+
+
+def input_transform(spec: InputSpec) -> Transform:
+    """For one step's value. The result is always a new array."""
+    dtype = np.dtype(spec.dtype or "float32")
+    channels_first = bool(spec.cameras) and spec.layout == "chw"
+    resize = spec.resize and _resizer(spec.resize, spec.interpolation)
+    # Frames are large, and have only 8 bits to keep.
+    working = np.float32 if spec.cameras else np.float64
+    stages = _arithmetic(spec, working, (-1, 1, 1) if channels_first else (-1,))
+
+    if not (resize or stages or channels_first or spec.one_hot or spec.shape):
+        return functools.partial(np.array, dtype=dtype)
+
+    def transform(value: np.ndarray) -> np.ndarray:
+        if resize:
+            value = resize(value)
+        if spec.one_hot:
+            value = np.asarray(value)[..., None] == np.arange(spec.one_hot)
+        if spec.shape:
+            value = np.reshape(value, spec.shape)
+        if channels_first:  # While it is still one byte a value.
+            value = value.transpose(2, 0, 1)
+        if not stages:
+            return np.array(value, dtype, order="C")
+        value = np.array(value, working, order="C")
+        for operation, operand in stages:
+            operation(value, operand, out=value)
+        return value.astype(dtype, copy=False)
+
+    return transform
+
+
+def _arithmetic(
+    spec: InputSpec, working: type[np.floating], shape: tuple[int, ...]
+) -> list[tuple[np.ufunc, np.ndarray]]:
+    stages: list[tuple[np.ufunc, Any]] = []
+    if spec.cameras and np.dtype(spec.dtype or "float32").kind == "f":
+        stages.append((np.divide, 255 / spec.pixel_max))
+    if spec.normalize is not None:
+        centre, spread = centre_and_spread(spec.normalize)
+        spread = np.where(np.abs(spread) < LEAST_SPREAD, 1, spread)
+        stages += [(np.subtract, centre), (np.divide, spread)]
+    if (spec.scale, spec.offset) != (1, 0):
+        stages += [(np.multiply, spec.scale), (np.add, spec.offset)]
+    if spec.clip is not None:
+        stages += [(np.maximum, spec.clip[0]), (np.minimum, spec.clip[1])]
+    return [
+        (operation, np.array(operand, working).reshape(shape if np.size(operand) > 1 else ()))
+        for operation, operand in stages
+    ]
+
+
+def _resizer(size: tuple[int, int], interpolation: str) -> Transform:
+    import cv2  # It needs libGL, which a run without cameras must be able to do without.
+
+    method = getattr(cv2, f"INTER_{interpolation.upper()}")
+    return lambda frame: cv2.resize(frame, size, interpolation=method)

@@ -1,1 +1,0 @@
-"""The built-in task: one arm hands a cube to another."""

@@ -1,0 +1,1 @@
+"""MuJoCo itself: tasks, their simulation, and drawing them."""

@@ -1,0 +1,342 @@
+"""What every MuJoCo environment needs: a pristine model, snapshots and a divergence check."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import hashlib
+import logging
+import zlib
+from collections import deque
+from types import FrameType, FunctionType, ModuleType, NoneType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import mujoco
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from roboeval.errors import DivergedError
+from roboeval.sim.env import Env, Replayable, Snapshot, StepResult
+from roboeval.sim.mujoco import callbacks
+from roboeval.sim.mujoco.rendering import Cameras
+
+_VISUAL_FIELDS = (
+    *("body_pos", "body_quat", "jnt_pos", "jnt_axis"),
+    *("geom_pos", "geom_quat", "geom_size", "geom_rgba", "geom_matid", "geom_group"),
+    *("geom_type", "geom_dataid", "geom_sameframe"),
+    *("site_pos", "site_quat", "site_size", "site_rgba", "site_matid", "site_group"),
+    *("site_sameframe", "tendon_rgba", "tendon_width"),
+    *("mat_rgba", "mat_texid", "mat_texrepeat", "mat_emission", "mat_specular", "mat_shininess"),
+    *("cam_pos", "cam_quat", "cam_fovy"),
+    *("light_pos", "light_dir", "light_active", "light_diffuse", "light_ambient", "light_specular"),
+)
+_VIS_PREFIX = "model.vis."
+_UNSTABLE = (
+    mujoco.mjtWarning.mjWARN_BADQPOS,
+    mujoco.mjtWarning.mjWARN_BADQVEL,
+    mujoco.mjtWarning.mjWARN_BADQACC,
+    mujoco.mjtWarning.mjWARN_BADCTRL,
+)
+_STATE = mujoco.mjtState.mjSTATE_INTEGRATION.value
+_stable_states: WeakKeyDictionary[mujoco.MjData, np.ndarray] = WeakKeyDictionary()
+
+# LeRobot's LIBERO wrapper keeps its data five attributes down: _env.env.sim.data._data.
+_SEARCH_DEPTH, _SEARCH_WIDTH, _SEARCH_ITEMS = 8, 1000, 64
+_NOT_SEARCHED = (
+    *(NoneType, int, float, str, bytes, np.ndarray, np.generic),
+    # These lead to the whole program.
+    *(type, ModuleType, FunctionType, FrameType, logging.Logger),
+)
+
+
+class Simulation:
+    """A model and its data, with the model as it was at first kept aside."""
+
+    def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        self._first = copy.copy(model)
+        self.rebuilt_hash = ""
+        """Identifies a model that has replaced the first one and differs from it."""
+        self._attach(model, data, self._first)
+
+    def follow(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        """Go over to the model and data that a reset has built, if it has."""
+        if model is self.model and data is self.data:
+            return
+        pristine, quality = self._pristine, self.cameras.quality
+        if model is not self.model:
+            self.restore_pristine_model()  # A later episode may come back to it.
+            pristine = copy.copy(model)
+            new_hash = _model_hash(pristine)
+            self.rebuilt_hash = "" if new_hash == self.model_hash() else new_hash
+        self.cameras.close()
+        self._attach(model, data, pristine)
+        self.cameras.quality = quality
+
+    def _attach(self, model: mujoco.MjModel, data: mujoco.MjData, pristine: mujoco.MjModel) -> None:
+        self.model, self.data = model, data
+        self.cameras = Cameras(model, data)
+        self._pristine = pristine
+        self._arrays = _array_pairs(model, pristine)
+        self._vis = _Vis(model, pristine)
+        self._drawn_with = self._vis.context_settings()
+        self._moving = {"qpos": data.qpos}
+        if model.nmocap:
+            self._moving |= {"mocap_pos": data.mocap_pos, "mocap_quat": data.mocap_quat}
+        self._visual = {
+            name: field for name in _VISUAL_FIELDS if (field := getattr(model, name)).size
+        }
+        self._visual_bytes = [*(field.data for field in self._visual.values()), self._vis.memory]
+        self._look = b""
+        self._edits: dict[str, np.ndarray] = {}
+        self._warning_counts = data.warning.number
+        self.assets_checksum = 0
+
+    def model_hash(self) -> str:
+        """Identifies the first model."""
+        return _model_hash(self._first)
+
+    def restore_pristine_model(self) -> None:
+        """Undo every edit, in place, so that views which a task keeps stay valid."""
+        for live, pristine in self._arrays:
+            live[...] = pristine
+        _copy_struct(self.model.opt, self._pristine.opt)
+        _copy_struct(self.model.stat, self._pristine.stat)
+        self._vis.restore_pristine()
+        self._look, self._edits = b"".join(self._visual_bytes), {}
+
+    def refresh_assets(self) -> None:
+        """OpenGL keeps a copy of textures, meshes and terrain, which a reset may have redrawn."""
+        checksum = 0
+        for asset in (self.model.tex_data, self.model.mesh_vert, self.model.hfield_data):
+            checksum = zlib.crc32(asset, checksum)
+        if checksum != self.assets_checksum:
+            self.assets_checksum = checksum
+            self.cameras.close()
+        self.refresh_vis()
+
+    def refresh_vis(self) -> None:
+        """OpenGL also keeps a copy of the settings for fog, shadows and quality."""
+        settings = self._vis.context_settings()
+        if settings != self._drawn_with:
+            self._drawn_with = settings
+            self.cameras.close()
+
+    def check_stable(self) -> None:
+        check_stable(self._warning_counts)
+
+    def snapshot(self) -> Snapshot:
+        """Positions, and each visual model field that has been edited in this episode."""
+        look = b"".join(self._visual_bytes)  # One comparison, where nothing has changed.
+        if look != self._look:
+            self._look = look
+            self._record_edits()
+        snapshot = self._edits.copy()
+        for name, value in self._moving.items():
+            snapshot[name] = value.copy()
+        return snapshot
+
+    def _record_edits(self) -> None:
+        for name, field in self._visual.items():
+            key = f"model.{name}"
+            if not np.array_equal(field, self._edits.get(key, getattr(self._pristine, name))):
+                self._edits[key] = field.copy()
+        self._vis.record_edits(self._edits)
+        self.refresh_vis()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for name, value in self._moving.items():
+            value[...] = snapshot[name]
+        for name, field in self._visual.items():
+            field[...] = snapshot.get(f"model.{name}", getattr(self._pristine, name))
+        self._vis.restore(snapshot)
+        self.refresh_vis()
+        mujoco.mj_fwdPosition(self.model, self.data)
+
+
+class _Vis:
+    """`model.vis`, a struct of some 80 numbers and colours. Keys are as `model.vis.map.znear`."""
+
+    def __init__(self, model: mujoco.MjModel, pristine: mujoco.MjModel) -> None:
+        self._stat = model.stat
+        self._fields: dict[str, tuple[Any, str]] = {}
+        self._pristine: dict[str, np.ndarray] = {}
+        for group in _public_fields(model.vis):
+            struct, original = getattr(model.vis, group), getattr(pristine.vis, group)
+            # The framebuffer's size belongs to whichever renderer has set it.
+            for name in sorted(set(_public_fields(struct)) - {"offwidth", "offheight"}):
+                key = f"{_VIS_PREFIX}{group}.{name}"
+                self._fields[key] = struct, name
+                self._pristine[key] = np.array(getattr(original, name))
+        self.memory, self._headlight = _vis_memory(model.vis)
+        self._recorded = b""
+        self._before_restore: dict[str, np.ndarray] = {}
+
+    def context_settings(self) -> tuple[bytes, bytes, float]:
+        """All that an OpenGL context may have copied. The headlight is read at every frame."""
+        memory, headlight = self.memory, self._headlight
+        return bytes(memory[: headlight.start]), bytes(memory[headlight.stop :]), self._stat.extent
+
+    def restore_pristine(self) -> None:
+        for key, value in self._pristine.items():
+            self._set(key, value)
+        self._recorded, self._before_restore = bytes(self.memory), {}
+
+    def record_edits(self, edits: dict[str, np.ndarray]) -> None:
+        if bytes(self.memory) != self._recorded:
+            self._recorded = bytes(self.memory)
+            for key, pristine in self._pristine.items():
+                value = self._get(key)
+                if not np.array_equal(value, edits.get(key, pristine)):
+                    edits[key] = value
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """A field that the snapshot lacks is as the reset left it: not every run records `vis`."""
+        for key in snapshot.keys() & self._fields.keys() - self._before_restore.keys():
+            self._before_restore[key] = self._get(key)
+        for key, value in self._before_restore.items():
+            self._set(key, snapshot.get(key, value))
+
+    def _get(self, key: str) -> np.ndarray:
+        return np.array(getattr(*self._fields[key]))
+
+    def _set(self, key: str, value: np.ndarray) -> None:
+        setattr(*self._fields[key], value if value.ndim else value.item())
+
+
+def _vis_memory(vis: Any) -> tuple[memoryview, slice]:
+    """A live, read-only view of the struct's bytes, and where the headlight is in them.
+
+    Reading the fields one by one would cost more than a physics step. The bindings give no buffer,
+    so the view is stretched from an array inside the struct, all of whose numbers are 4 bytes.
+    """
+    sizes = {}
+    for group in _public_fields(vis):
+        struct = getattr(vis, group)
+        sizes[group] = 4 * sum(np.size(getattr(struct, name)) for name in _public_fields(struct))
+    start = sizes["global_"] + sizes["quality"]
+    headlight = vis.headlight.ambient.view(np.uint8)
+    first_byte = as_strided(headlight, (start + 1,), (-1,))[-1:]
+    whole = as_strided(first_byte, (sum(sizes.values()),), (1,), writeable=False)
+    return whole.data, slice(start, start + sizes["headlight"])
+
+
+def _model_hash(model: mujoco.MjModel) -> str:
+    compiled = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, compiled)
+    return hashlib.sha256(compiled.data).hexdigest()
+
+
+def check_stable(warning_counts: np.ndarray) -> None:
+    """MuJoCo answers an unstable state by resetting itself, which could pass for progress."""
+    if any(warning_counts.tolist()):
+        for warning in _UNSTABLE:
+            if warning_counts[warning.value]:
+                raise DivergedError(f"The physics diverged ({warning.name}).")
+
+
+def reset_env(env: Env, seed: int) -> StepResult:
+    """Reset an environment, clear of an earlier divergence and of other copies' callbacks."""
+    _forget_divergence(env)
+    with callbacks.set_aside() as own_callbacks:
+        result = env.reset(seed)
+    callbacks.confine(env, own_callbacks)
+    return result
+
+
+def _forget_divergence(env: Env) -> None:
+    """Make a divergence cost one episode.
+
+    A reset need not call `mj_resetData`. MuJoCo's warnings would then stay, as would the state
+    that it wiped or filled with NaN. So data that diverged goes back to its state at the last call.
+    """
+    for data in mujoco_data(env):
+        model, counts = data.model, data.warning.number
+        if any(counts[warning.value] for warning in _UNSTABLE):
+            mujoco.mj_resetData(model, data)
+            if data in _stable_states:
+                mujoco.mj_setState(model, data, _stable_states[data], _STATE)
+        else:
+            _stable_states[data] = state = np.empty(mujoco.mj_stateSize(model, _STATE))
+            mujoco.mj_getState(model, data, state, _STATE)
+
+
+def mujoco_data(env: object) -> list[mujoco.MjData]:
+    """Every `MjData` that an environment holds, nearest first. A reset may replace them.
+
+    Wrappers, helper objects and small containers are searched, by stored attributes only, so no
+    property runs. An environment with a `Simulation` gives that one's data alone.
+    """
+    if simulation := simulation_of(env):
+        return [simulation.data]
+    found = []
+    level = {id(each): each for each in (getattr(env, "unwrapped", env), env)}
+    seen = set(level)
+    for _ in range(_SEARCH_DEPTH):
+        below: dict[int, object] = {}
+        for owner in level.values():
+            for member in _members(owner):
+                if id(member) in seen or issubclass(type(member), _NOT_SEARCHED):
+                    continue
+                seen.add(id(member))
+                if issubclass(type(member), mujoco.MjData):
+                    found.append(member)
+                elif len(below) < _SEARCH_WIDTH:
+                    below[id(member)] = member
+        level = below
+    return found
+
+
+def _members(owner: Any) -> list[Any]:
+    """The items of a small container, or the values in an object's `__dict__` and slots."""
+    for container in (dict, list, tuple, set, deque):
+        if issubclass(type(owner), container) and container.__len__(owner) > _SEARCH_ITEMS:
+            return []
+    members: list[Any] = []
+    for member in gc.get_referents(owner):
+        members += (
+            member.values() if type(member) is dict and len(member) <= _SEARCH_WIDTH else [member]
+        )
+    return members
+
+
+def unwatched_data(env: Env) -> list[mujoco.MjData]:
+    """The MuJoCo data of an environment that steps it without a Simulation."""
+    return [] if simulation_of(env) else mujoco_data(env)
+
+
+def simulation_of(env: object) -> Simulation | None:
+    simulation = getattr(env, "simulation", None)
+    return simulation if isinstance(simulation, Simulation) else None
+
+
+def start_hash(env: Env) -> str:
+    """Identifies the state of an environment that has just been reset."""
+    arrays = list(env.read(sorted(env.spec.state)).values())
+    if simulation := simulation_of(env):
+        arrays += [simulation.data.qvel, np.array(simulation.assets_checksum)]
+        arrays.append(np.frombuffer(simulation.rebuilt_hash.encode(), np.uint8))
+    if isinstance(env, Replayable):
+        # `vis` is left out, so that episodes still pair with those of runs that didn't record it.
+        snapshot = env.snapshot()
+        arrays += [snapshot[key] for key in sorted(snapshot) if not key.startswith(_VIS_PREFIX)]
+    content = b"".join(np.asarray(array).tobytes() for array in arrays)
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _public_fields(struct: Any) -> list[str]:
+    return [name for name, kind in vars(type(struct)).items() if type(kind) is property]
+
+
+def _array_pairs(live: Any, pristine: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    fields = ((getattr(live, name), getattr(pristine, name)) for name in _public_fields(live))
+    return [
+        (mine, original)
+        for mine, original in fields
+        if isinstance(mine, np.ndarray) and mine.size and mine.flags.writeable
+    ]
+
+
+def _copy_struct(target: Any, source: Any) -> None:
+    for name in _public_fields(source):
+        setattr(target, name, getattr(source, name))
