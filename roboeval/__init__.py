@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from roboeval.config.env import EnvSpec
     from roboeval.config.policy import PolicySpec
     from roboeval.config.rollout import RolloutConfig
-    from roboeval.engine.runner import rollout
+    from roboeval.engine.run import rollout
     from roboeval.errors import RoboevalError
     from roboeval.policy.base import Policy
     from roboeval.sim.env import Env, StepResult
@@ -45,7 +45,7 @@ _MODULES = {
     "StepResult": "sim.env",
     "compare": "analysis.comparison",
     "load_run": "store.reading",
-    "rollout": "engine.runner",
+    "rollout": "engine.run",
 }
 
 

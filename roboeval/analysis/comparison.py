@@ -22,7 +22,7 @@ from roboeval.analysis.results import Comparison, RunResult
 from roboeval.analysis.selection import RunSource, distinct_labels, select_runs
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store.run import Run
-from roboeval.store.score import doubts
+from roboeval.store.score import score_warnings
 from roboeval.store.summary import mean_of
 
 _MOST_STAGES = 10
@@ -182,7 +182,7 @@ def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str
 def _warnings_about(run: Run) -> Iterator[str]:
     if run.incomplete:
         yield f"{run.incomplete}, so it gets no verdict. Finish it, or run it again."
-    yield from doubts(run.episodes)
+    yield from score_warnings(run.episodes)
     if run.score.not_ok:
         yield f"{run.score.faults}; none of them counts as a success."
     if run.manifest is None and run.success_rate is None:

@@ -5,20 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from roboeval.config.base import Role, field_role
 from roboeval.config.layers import flattened
+from roboeval.config.rollout import RolloutConfig
+from roboeval.store.fingerprint import role_of
 from roboeval.store.run import Run
 
-EVALUATION_KEYS = (
-    *("env", "env_kwargs", "max_steps", "action_steps", "stop_on_success", "success_rule"),
-    *("stochastic", "latency_ms", "latency_mode", "ensemble_decay", "perturb"),
-)
-"""The config keys that change what is measured, as against how much of it or how fast."""
-
 _NEVER_THE_SAME = ("ckpt", "provenance.command")
-_TASK_KEYS = (
-    *("env", "env_kwargs", "max_steps", "success_rule", "tasks"),
-    *("provenance.model_hash", "provenance.code_sha256.env"),
-)
 _TIMING_CAUSES = {
     "on different hardware": ("provenance.cpu", "provenance.device", "provenance.gl_renderer"),
     "with different numbers of workers or threads": ("workers", "threads"),
@@ -36,7 +29,9 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 
 def evaluation_of(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in settings_of(run).items() if _under(key, EVALUATION_KEYS)}
+    """The settings that say what a policy had to do, and under which conditions."""
+    roles = (Role.TASK, Role.CONDITIONS)
+    return {k: v for k, v in settings_of(run).items() if field_role(RolloutConfig, k) in roles}
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -78,7 +73,7 @@ def differing_tasks(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 def task_changes(keys: Iterable[str]) -> list[str]:
     """Those of the keys that make it another task."""
-    return [key for key in keys if _under(key, _TASK_KEYS)]
+    return [key for key in keys if key == "tasks" or role_of(key) is Role.TASK]
 
 
 def consequences(differences: Mapping[str, list[Any]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections import Counter
@@ -10,9 +11,12 @@ from pathlib import Path
 
 from roboeval.analysis.differences import differing, evaluation_of, setting_text
 from roboeval.config.rollout import RUNS
-from roboeval.errors import RunFolderError, suggest
+from roboeval.errors import RunFolderError, listed, suggest
+from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.reading import load_runs, readable_runs
 from roboeval.store.run import Run
+
+log = logging.getLogger(__name__)
 
 RunSource = Run | str | os.PathLike[str]
 
@@ -56,7 +60,22 @@ def _latest_by_name(names: list[str]) -> dict[str, Run]:
             "The runs with those names differ in their evaluation configs or training runs. "
             f"Name the folders to compare:{''.join(lines)}"
         )
-    return {name: max(runs, key=lambda run: run.started_at) for name, runs in candidates.items()}
+    return {name: _latest(name, runs) for name, runs in candidates.items()}
+
+
+def _latest(name: str, runs: Sequence[Run]) -> Run:
+    latest = max(runs, key=lambda run: run.started_at)
+    if latest.manifest:
+        taken = Fingerprint.of(latest.manifest)
+        others = (Fingerprint.of(run.manifest) for run in runs if run.manifest)
+        if changed := dict.fromkeys(key for other in others for key in taken.differences(other)):
+            log.warning(
+                "The runs of %s aren't all the same evaluation (%s). The latest is taken: %s",
+                name,
+                listed(changed),
+                os.path.relpath(latest.path),
+            )
+    return latest
 
 
 def _is_called(run: Run, name: str) -> bool:

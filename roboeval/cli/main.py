@@ -13,8 +13,7 @@ from typing import Annotated
 import typer
 
 from roboeval.cli import compare, export, inspect, rollout, runs, sweep
-from roboeval.engine.allocator import keep_freed_memory
-from roboeval.engine.streams import survive_closed_streams
+from roboeval.engine.process import keep_freed_memory, survive_closed_streams
 from roboeval.errors import (
     DamagedArchiveError,
     ExportError,

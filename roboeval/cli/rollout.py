@@ -88,7 +88,7 @@ def rollout_command(
     """
     options = shared.given(locals(), leave_out=("config",))
     from roboeval.cli.printing import describe_run
-    from roboeval.engine.runner import rollout
+    from roboeval.engine.run import rollout
 
     run = rollout(config=config, **options)
     print(describe_run(run))
@@ -116,7 +116,7 @@ def render_command(
       roboeval render runs/demo/rollout-step83124-front-5x-20260403-090744 --camera angle
     """
     options = shared.given(locals(), leave_out=("run", "episode", "overwrite"))
-    from roboeval.engine.rerender import render_run
+    from roboeval.engine.render import render_run
 
     for path in render_run(run, options, episode, overwrite):
         print(path)

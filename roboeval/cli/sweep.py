@@ -70,8 +70,8 @@ def sweep_command(
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
     from roboeval.cli.printing import describe_cell, describe_grid, describe_race
-    from roboeval.engine.crew import Crew
     from roboeval.engine.request import results_folder
+    from roboeval.engine.workers.pool import Workers
     from roboeval.sweep.grid import Grid, find_sources, parse_axes
     from roboeval.sweep.race import run_race
     from roboeval.sweep.sweep import Sweep
@@ -80,8 +80,8 @@ def sweep_command(
     sources = [] if watch else find_sources(checkpoints, backend)
     folder = out or (Path(checkpoints[0]) if watch else results_folder(sources[0])) / "sweep"
     grid = Grid(config, options, parse_axes(vary or []), Path(os.path.abspath(folder)))
-    with Crew() as crew:
-        sweep = Sweep(grid, crew)
+    with Workers() as processes:
+        sweep = Sweep(grid, processes)
         if watch:
             try:
                 for cell in Watcher(sweep, Path(checkpoints[0]), backend).follow(until_idle):

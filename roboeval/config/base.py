@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from enum import Enum
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -45,6 +46,42 @@ class Frozen(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
         return data
+
+
+class Role(Enum):
+    """What a config field bears on. The first four are measurement: they can change a score."""
+
+    TASK = "what has to be done"
+    CONDITIONS = "how the policy meets the task"
+    POLICY = "what the policy computes, down to its rounding"
+    STARTS = "which episodes are drawn"
+    PRESENTATION = "the videos"
+    EXECUTION = "how many episodes run, where, and how fast"
+
+    @property
+    def is_measurement(self) -> bool:
+        return self not in (Role.PRESENTATION, Role.EXECUTION)
+
+
+_Value = TypeVar("_Value")
+OfTask = Annotated[_Value, Role.TASK]
+OfConditions = Annotated[_Value, Role.CONDITIONS]
+OfPolicy = Annotated[_Value, Role.POLICY]
+OfStarts = Annotated[_Value, Role.STARTS]
+Presentation = Annotated[_Value, Role.PRESENTATION]
+Execution = Annotated[_Value, Role.EXECUTION]
+
+
+def field_role(model: type[BaseModel], key: str) -> Role | None:
+    """The role of a dotted key of a model: that of the innermost field that is tagged with one."""
+    name, _, rest = key.partition(".")
+    if (field := model.model_fields.get(name)) is None:
+        return None
+    own = next((each for each in field.metadata if isinstance(each, Role)), None)
+    inner = field.annotation
+    if rest and isinstance(inner, type) and issubclass(inner, BaseModel):
+        return field_role(inner, rest) or own
+    return own
 
 
 Model = TypeVar("Model", bound=BaseModel)

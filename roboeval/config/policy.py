@@ -17,7 +17,17 @@ from pydantic import (
     model_validator,
 )
 
-from roboeval.config.base import Count, Frozen, Integer, Keywords, Names, Range, Shape, Size
+from roboeval.config.base import (
+    Count,
+    Execution,
+    Frozen,
+    Integer,
+    Keywords,
+    Names,
+    Range,
+    Shape,
+    Size,
+)
 
 SPEC_KEY = "roboeval_spec"
 """The name under which a checkpoint carries its spec, as JSON."""
@@ -199,7 +209,7 @@ class PolicySpec(Frozen):
 
     prompt: str | None = None
     """The instruction that a remote policy is sent with every observation."""
-    timeout_s: PositiveFloat = 60.0
+    timeout_s: Execution[PositiveFloat] = 60.0
     """How long a remote policy may take to answer."""
 
     @property

@@ -12,15 +12,20 @@ from roboeval.config.base import (
     MAX_EPISODES,
     MAX_STEPS,
     Count,
+    Execution,
     Frozen,
     Integer,
     Keywords,
     Names,
+    OfConditions,
+    OfPolicy,
+    OfStarts,
+    OfTask,
+    Presentation,
     Size,
 )
 from roboeval.config.env import Perturbation
 from roboeval.config.policy import PolicySpec
-from roboeval.user_code import code_hashes, file_in, names_a_file
 
 RUNS = Path("runs")
 """Where checkpoints and runs are looked up by name, and where results go."""
@@ -31,67 +36,69 @@ VideoQuality = Literal["auto", "fast", "native", "high"]
 class RolloutConfig(Frozen):
     """The flags of `roboeval rollout`, with underscores, and a few keys that have no flag."""
 
-    ckpt: str | None = None
+    ckpt: OfPolicy[str | None] = None
     """A path, or a name to look up under `runs/`."""
-    env: str | None = None
+    env: OfTask[str | None] = None
     """`demo-transfer`, a Gymnasium id or `file.py:Class`. The policy spec's if not given."""
-    env_kwargs: Keywords = {}
-    policy: PolicySpec = Field(default_factory=PolicySpec)
+    env_kwargs: OfTask[Keywords] = {}
+    policy: OfPolicy[PolicySpec] = Field(default_factory=PolicySpec)
     """Laid over the spec inside the checkpoint, key by key."""
 
-    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 5
-    seed: Annotated[Integer, Field(ge=0, le=2**32 - 1 - MAX_EPISODES)] = 0
+    episodes: Execution[Annotated[Count, Field(le=MAX_EPISODES)]] = 5
+    seed: OfStarts[Annotated[Integer, Field(ge=0, le=2**32 - 1 - MAX_EPISODES)]] = 0
     """Episode i gets `seed + i`."""
-    max_steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
-    action_steps: Count | None = None
+    max_steps: OfTask[Annotated[Count, Field(le=MAX_STEPS)] | None] = None
+    action_steps: OfConditions[Count | None] = None
     """k: steps between model calls."""
-    control_hz: Annotated[PositiveFloat, Field(ge=1e-3, le=1e6)] | None = None
+    control_hz: OfConditions[Annotated[PositiveFloat, Field(ge=1e-3, le=1e6)] | None] = None
     """The environment's steps per simulated second. Measured, or read from it, if not given."""
-    stop_on_success: bool = False
-    success_rule: Literal["any", "final"] = "any"
+    stop_on_success: OfConditions[bool] = False
+    success_rule: OfTask[Literal["any", "final"]] = "any"
     """Whether the goal must be met at any step, or at the last."""
-    deterministic: bool = False
+    deterministic: OfPolicy[bool] = False
     """Take the model's `deterministic_*` output. That is the default where there is one."""
-    stochastic: bool = False
+    stochastic: OfConditions[bool] = False
     """Sample, reproducibly for each episode's seed."""
 
-    latency_ms: Annotated[NonNegativeFloat, Field(le=3_600_000)] | Literal["measured"] = 0.0
+    latency_ms: OfConditions[
+        Annotated[NonNegativeFloat, Field(le=3_600_000)] | Literal["measured"]
+    ] = 0.0
     """Simulated time until a chunk arrives, rounded up to whole steps."""
-    latency_mode: Literal["async", "blocking"] = "async"
-    hold: Literal["repeat", "zero"] | None = None
+    latency_mode: OfConditions[Literal["async", "blocking"]] = "async"
+    hold: OfConditions[Literal["repeat", "zero"] | None] = None
     """What a step with no action does. The environment's own way if not given."""
-    ensemble_decay: float | None = None
+    ensemble_decay: OfConditions[float | None] = None
     """Average the chunks that overlap, with weights exp(-decay * i), where 0 is the oldest."""
-    perturb: Perturbation = Field(default_factory=Perturbation)
+    perturb: OfConditions[Perturbation] = Field(default_factory=Perturbation)
 
-    camera: Names = ()
+    camera: Presentation[Names] = ()
     """The cameras to film. The environment's first if not given."""
-    no_video: bool = False
-    video_size: Size = (640, 480)
-    video_fps: PositiveFloat = 25.0
+    no_video: Presentation[bool] = False
+    video_size: Presentation[Size] = (640, 480)
+    video_fps: Presentation[PositiveFloat] = 25.0
     """Rounded so that a frame is a whole number of steps. Videos always play in real time."""
-    video_quality: VideoQuality = "auto"
+    video_quality: Presentation[VideoQuality] = "auto"
     """`auto` is `fast` on a software renderer and `high` on a GPU."""
 
-    out: Path | None = None
+    out: Execution[Path | None] = None
     """The run folder itself."""
-    backend: Literal["torch", "onnx"] | None = None
-    device: str = "auto"
-    workers: Annotated[Count, Field(le=10_000)] | Literal["auto"] | None = None
+    backend: OfPolicy[Literal["torch", "onnx"] | None] = None
+    device: OfPolicy[str] = "auto"
+    workers: Execution[Annotated[Count, Field(le=10_000)] | Literal["auto"] | None] = None
     """Processes that run episodes. One if not given, or `auto` on a Ray cluster."""
-    batch_size: Annotated[Count, Field(le=4096)] = 1
+    batch_size: OfPolicy[Annotated[Count, Field(le=4096)]] = 1
     """Episodes that share each model call."""
-    ray: str | None = None
+    ray: Execution[str | None] = None
     """The address of a Ray cluster to run on."""
-    gpus_per_worker: NonNegativeFloat = 0
+    gpus_per_worker: Execution[NonNegativeFloat] = 0
     """What each worker asks of that cluster, beside `threads` CPUs."""
-    episode_timeout: PositiveFloat | None = None
+    episode_timeout: Execution[PositiveFloat | None] = None
     """Seconds of wall time, after which an episode's worker is ended."""
-    resume: Path | None = None
+    resume: Execution[Path | None] = None
     """A run folder to finish or extend."""
-    threads: Annotated[Count, Field(le=1024)] | None = None
+    threads: OfPolicy[Annotated[Count, Field(le=1024)] | None] = None
     """For each of torch, ONNX Runtime, OpenCV and a software renderer."""
-    trust_checkpoint: bool = False
+    trust_checkpoint: Execution[bool] = False
     """Permit checkpoints that can run code when they are loaded."""
 
     @field_validator("ckpt", mode="before")
@@ -137,15 +144,6 @@ class RolloutConfig(Frozen):
         return self
 
     @property
-    def filmed(self) -> tuple[str, ...]:
+    def recorded_cameras(self) -> tuple[str, ...]:
+        """The cameras that were named for videos, unless those are off."""
         return () if self.no_video else self.camera
-
-    @property
-    def code_files(self) -> dict[str, Path]:
-        """The user's Python files that it names, by key."""
-        references = {"env": self.env, "policy.factory": self.policy.factory}
-        return {key: file_in(ref) for key, ref in references.items() if ref and names_a_file(ref)}
-
-    def code_hashes(self) -> dict[str, str]:
-        named = {"ckpt": self.ckpt, "env": self.env, "policy.factory": self.policy.factory}
-        return code_hashes(named)

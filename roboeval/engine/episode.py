@@ -9,73 +9,92 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.schedule import Schedule
-from roboeval.engine.trace import Trace
+from roboeval.engine.plan import Plan, Stream, Trial, derived_seed
+from roboeval.engine.recorder import Recorder
+from roboeval.engine.schedule import ChunkSchedule
 from roboeval.errors import EnvError, InvalidActionError
 from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.base import Arrays
-from roboeval.policy.inputs import Feeder, Frames, Needs
+from roboeval.policy.inputs import Frames, InputBuilder, Needs
 from roboeval.sim.env import Env
 from roboeval.sim.hold import Hold
-
-Reply = tuple[Arrays, int, float, float]
-"""The model's outputs, this episode's row of them, and its seconds of copying and of the model."""
-
-Calls = Generator[Arrays, Reply, None]
-"""An episode under way: it yields a model's inputs, and is sent the reply."""
+from roboeval.sim.perturb import perturbed
 
 
-class Controller(NamedTuple):
-    """The harness's side of a policy, made new for each episode."""
+class Reply(NamedTuple):
+    """The answer to one episode's model call.
 
-    feeder: Feeder
-    decoder: ActionDecoder
-    schedule: Schedule
-    hold: Hold
+    Args:
+        outputs: The model's, for the whole batch.
+        batch_index: This episode's place in that batch.
+        transfer_s: Its share of the seconds spent joining the batch and moving it to the device.
+        inference_s: Its share of the seconds in the model.
+    """
+
+    outputs: Arrays
+    batch_index: int
+    transfer_s: float
+    inference_s: float
 
 
-def run_steps(env: Env, controller: Controller, trace: Trace, config: RolloutConfig) -> Calls:
-    """Step an environment that has been reset. Time spent waiting for a reply is in no phase."""
-    feeder, decoder, schedule, hold = controller
+def run_steps(
+    env: Env, plan: Plan, trial: Trial, recorder: Recorder
+) -> Generator[Arrays, Reply, None]:
+    """Step an environment that has been reset, until its episode ends.
+
+    At each model call it yields the model's inputs, and is sent the reply, so that several episodes
+    can share a call. The time spent waiting for the others is in no phase.
+    """
+    task, config, seed = plan.tasks[trial.task], plan.config, trial.seed
+    builder = InputBuilder(plan.spec, task.spec, derived_seed(seed, Stream.INPUT_NOISE))
+    decoder = ActionDecoder(plan.spec, task.spec, derived_seed(seed, Stream.SAMPLING))
+    blocking = config.latency_mode == "blocking"
+    schedule = ChunkSchedule(plan.action_steps, task.delay_steps, blocking, plan.ensemble_decay)
+    seen = perturbed(
+        env, config.perturb, plan.spec.cameras, derived_seed(seed, Stream.PERTURBATION)
+    )
+    hold = Hold(env, task.hold if task.delay_steps else None)
+    recorder.begin(env, hold)
+
     clock = time.perf_counter
-    for step in range(config.max_steps or 0):
+    for step in range(task.max_steps):
         started = clock()
         steps_to_call = schedule.steps_to_call(step)
-        state, frames = observe(env, feeder.needs(steps_to_call))
+        state, frames = observe(seen, builder.needs(steps_to_call))
         observed = clock()
 
-        feeder.push(steps_to_call, state, frames)
-        inputs = feeder.inputs() if steps_to_call == 0 else None
+        builder.push(steps_to_call, state, frames)
+        inputs = builder.inputs() if steps_to_call == 0 else None
         prepared = resumed = clock()
 
-        copy_s = model_s = 0.0
+        transfer_s = inference_s = 0.0
         if inputs is not None:
-            outputs, row, copy_s, model_s = yield inputs
+            outputs, batch_index, transfer_s, inference_s = yield inputs
             resumed = clock()
-            schedule.take(step, decoder.chunk(outputs, row, state))
-            feeder.after_call(outputs, row)
+            schedule.take(step, decoder.chunk(outputs, batch_index, state))
+            builder.after_call(outputs, batch_index)
         action = _checked(hold.fill(schedule.action(step)), step)
         decided = clock()
 
-        result = env.step(action.copy())
+        result = seen.step(action.copy())
         stepped = clock()
 
         obs_read = observed - started
-        preprocess = prepared - observed + copy_s
-        inference = decided - resumed + model_s
+        preprocess = prepared - observed + transfer_s
+        inference = decided - resumed + inference_s
         env_step = stepped - decided
-        loop_total = clock() - started - (resumed - prepared) + copy_s + model_s
+        loop_total = clock() - started - (resumed - prepared) + transfer_s + inference_s
         times = obs_read, preprocess, inference, env_step, loop_total
         if step == 0:
-            trace.first_frames = frames
-        trace.add(action, result, inputs is not None, times)
-        feeder.after_step(action, result.reward)
+            recorder.first_frames = frames
+        recorder.add(action, result, inputs is not None, times)
+        builder.after_step(action, result.reward)
         if result.terminated or result.truncated or (result.success and config.stop_on_success):
             return
 
 
 def observe(env: Env, needs: Needs) -> tuple[Arrays, Frames]:
+    """Read the state keys, and draw the frames, that the policy needs at this step."""
     state = env.read(needs.keys) if needs.keys else {}
     frames = {}
     for camera, (width, height) in needs.views:

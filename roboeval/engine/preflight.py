@@ -1,155 +1,299 @@
-"""A trial of the policy and the environment before the first episode, which also warms them up."""
+"""Making the plan: load the model and the environments, try them out, and settle each option.
+
+Whatever is wrong with a request is found here, before a folder is made or a worker starts.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import logging
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.driver import call_model
-from roboeval.engine.episode import observe
-from roboeval.engine.seeds import seed_globals
-from roboeval.errors import ConfigError, DivergedError, EnvError, UserCodeError, suggest
-from roboeval.policy.actions import ActionDecoder, is_scores
+from roboeval.engine.environments import Environments, leaving_as_found
+from roboeval.engine.evaluator import Evaluator, serve
+from roboeval.engine.plan import Plan, TaskPlan
+from roboeval.engine.progress import collected_warnings
+from roboeval.engine.provenance import provenance_of
+from roboeval.engine.request import Request
+from roboeval.engine.schedule import delay_in_steps
+from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
+from roboeval.engine.workers.resources import capped, counts_for
+from roboeval.errors import CheckpointError, ConfigError, suggest
 from roboeval.policy.base import Arrays, Model
-from roboeval.policy.fit import fit_outputs
-from roboeval.policy.inputs import Feeder, Frames
-from roboeval.policy.probes import check_batching, find_state, predict
-from roboeval.sim.clock import StepLength, timed_step
-from roboeval.sim.env import Env, StepResult, as_flag
-from roboeval.sim.mujoco.simulation import reset_env, start_hash
-from roboeval.user_code import users_code
+from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
+from roboeval.policy.formats import open_policy
+from roboeval.policy.inputs import views_of
+from roboeval.sim.clock import control_rate
+from roboeval.sim.env import Env, Replayable
+from roboeval.sim.hold import Hold
+from roboeval.sim.loading import check_frames
+from roboeval.sim.mujoco.simulation import simulation_of
+from roboeval.sim.perturb import check_perturbation
+from roboeval.sim.suite import Task, tasks_of
+from roboeval.sim.video import ffmpeg_path
+from roboeval.store import layout
+from roboeval.store.manifest import CheckpointRecord, Provenance
+from roboeval.user_code import hash_of, source_hashes, users_code
 
 log = logging.getLogger(__name__)
 
-_SEEDS_TO_TRY = 5
 _CALLS_TO_MEASURE = 7
 
 
-@dataclass(frozen=True)
-class WarmUp:
-    seconds: float
-    """For all of it: the first frames, a few model calls and one step."""
-    gives_success: bool
-    step_length: StepLength
-    call_ms: float | None
-    """A warm model call, if the latency is to be `measured`."""
+class Prepared(NamedTuple):
+    """A plan, and this process ready to carry it out.
+
+    Args:
+        warnings: Those given while the plan was made.
+        seconds: The wall time of `setup`, and of the model's `warm_up`.
+    """
+
+    plan: Plan
+    evaluator: Evaluator
+    provenance: Provenance
+    warnings: Sequence[str]
+    seconds: Mapping[str, float]
+
+
+@contextmanager
+def prepare(request: Request, cores: int, loaded: Model | None = None) -> Iterator[Prepared]:
+    """Make the plan, and keep its model and environment open for the length of the block.
+
+    Args:
+        cores: How many the run may use.
+        loaded: The request's model, if the caller has loaded it, and will close it.
+    """
+    started, config = time.perf_counter(), request.config
+    if request.is_live and (
+        config.workers not in (None, 1) or config.ray or config.episode_timeout
+    ):
+        raise ConfigError("A live policy runs in this process: no workers, Ray or timeout.")
+    if config.out and not config.resume:
+        layout.check_unused(config.out)
+    with ExitStack() as cleanup:
+        with collected_warnings() as warnings:
+            evaluator, warm_up_s = _plan_and_load(request, cores, loaded, cleanup)
+        cleanup.callback(evaluator.close)
+        provenance = provenance_of(evaluator)
+        seconds = {"setup": time.perf_counter() - started - warm_up_s, "warm_up": warm_up_s}
+        warnings = [*request.warnings, *warnings]
+        yield Prepared(evaluator.plan, evaluator, provenance, warnings, seconds)
+
+
+def _plan_and_load(
+    request: Request, cores: int, model: Model | None, cleanup: ExitStack
+) -> tuple[Evaluator, float]:
+    config = request.config
+    held = cleanup.enter_context(ExitStack())
+    threads = counts_for(config, cores, config.episodes).threads
+    held.enter_context(leaving_as_found())
+    held.enter_context(capped(threads))
+
+    code = source_hashes(config.ckpt, config.policy.factory)
+    with _hashing(request.source) as checkpoint:
+        if model is None:  # A cluster's GPUs aren't this machine's.
+            here = {"threads": threads, "device": "cpu" if config.ray else config.device}
+            model = open_policy(request.source, config.model_copy(update=here))
+            held.callback(model.close)
+    tasks = tasks_of(config, model.spec.env)
+    code = source_hashes(model.spec.factory, *(task.env for task in tasks)) | code
+
+    envs = held.enter_context(closing(Environments()))
+    first, task_plans = None, []
+    for position, task in enumerate(tasks):
+        env, facts = open_and_examine(envs, task, reads_cameras=bool(model.spec.cameras))
+        check_cameras(config.recorded_cameras, env.spec)
+        spec = _fitted_inputs(first.spec if first else model.spec, model, env.spec)
+        envs.views = views_of(spec)
+        check_frames(env, envs.views)
+        trials = first_trials(tasks, position, config)
+        tried = warm_up(model, spec, env, trials, config.batch_size, first)
+        if first is None:
+            first = tried
+            action_steps, decay = _chunk_settings(config, first.spec, env.spec)
+            latency_ms = _latency_ms(config, model, first.inputs)
+        plan = _task_plan(task, env, tried, config, latency_ms)
+        task_plans.append(dataclasses.replace(plan, **facts._asdict()))
+        envs.put_back(task, env)
+    assert first is not None
+
+    check_code(code)
+    code |= source_hashes(config.ckpt, first.spec.factory, *(task.env for task in tasks))
+    device = config.device
+    if device == "auto" and not config.ray:  # Workers must choose as this process did.
+        device = "cuda" if model.info.device.startswith("cuda") else "cpu"
+    run_plan = Plan(
+        request=request,
+        checkpoint=checkpoint,
+        code=code,
+        spec=first.spec,
+        tasks=tuple(task_plans),
+        action_steps=action_steps,
+        latency_ms=latency_ms,
+        ensemble_decay=decay,
+        workers=counts_for(config, cores, config.episodes * len(tasks)).workers,
+        threads=threads,
+        device=device,
+    )
+    return Evaluator(run_plan, model, envs, held), first.seconds
+
+
+def load_planned(plan: Plan, task: int) -> Evaluator:
+    """Load a plan in a worker, with one task's environment, and refuse whatever has changed."""
+    source = plan.request.source
+    with ExitStack() as held:
+        held.enter_context(leaving_as_found())
+        held.enter_context(capped(plan.threads))
+        with _hashing(source) as checkpoint:
+            config = plan.as_config().model_copy(update={"device": plan.device})
+            model = held.enter_context(closing(open_policy(source, config)))
+        if isinstance(source, Checkpoint) and checkpoint.hashes != plan.checkpoint.hashes:
+            raise CheckpointError(f"{source.path} has changed since the run began.")
+        envs = held.enter_context(closing(Environments()))
+        envs.views = views_of(plan.spec)
+        trials = first_trials([each.task for each in plan.tasks], task, plan.config)
+        check_code(plan.code)
+        with envs.borrowed(plan.tasks[task]) as env:
+            warm_up(model, plan.spec, env, trials, plan.config.batch_size)
+        check_code(plan.code)
+        return Evaluator(plan, model, envs, held.pop_all())
+
+
+@contextmanager
+def _hashing(source: object) -> Iterator[CheckpointRecord]:
+    """The record of a checkpoint, which must stay as it is while the block loads it."""
+    if isinstance(source, Server):
+        yield CheckpointRecord(label=urlsplit(source.url).netloc.rpartition("@")[2])
+    elif isinstance(source, Checkpoint):
+        with source.unchanged() as hashes:
+            yield CheckpointRecord(
+                label=source.label,
+                path=str(source.path),
+                sha256=hashes[source.path],
+                step=source.step,
+                companions={str(f): digest for f, digest in hashes.items() if f != source.path},
+            )
+    else:
+        yield CheckpointRecord(label=getattr(source, "__name__", type(source).__name__))
+
+
+def check_code(hashes: Mapping[Path, str | None]) -> None:
+    """Refuse to go on if any of the user's files no longer has its hash."""
+    for file, sha256 in hashes.items():
+        if hash_of(file) != sha256:
+            raise ConfigError(f"{file} has changed since the run began.")
 
 
 def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:
+    """Refuse to record a camera that the environment doesn't have."""
     for camera in cameras:
         if camera not in env.cameras:
             raise ConfigError(f"Unknown camera '{camera}'. {suggest(camera, env.cameras)}")
 
 
-def warm_up(policy: Model, env: Env, config: RolloutConfig) -> WarmUp:
-    """Call the model on a real first observation, and complete its spec from the answer.
-
-    A fault on some seeds is those episodes' result. A fault on all is bad input.
-    """
-    started = time.perf_counter()
-    *first_seeds, last_seed = range(config.seed, config.seed + min(config.episodes, _SEEDS_TO_TRY))
-    for seed in first_seeds:
-        with contextlib.suppress(UserCodeError):
-            inputs, gives_success, length = _try(policy, env, seed, config.batch_size)
-            break
-    else:
-        inputs, gives_success, length = _try(policy, env, last_seed, config.batch_size)
-    call_ms = None
-    if config.latency_ms == "measured":
-        replies = (call_model(policy, inputs) for _ in range(_CALLS_TO_MEASURE))
-        call_ms = 1000 * statistics.median(copy_s + model_s for _, _, copy_s, model_s in replies)
-    return WarmUp(time.perf_counter() - started, gives_success, length, call_ms)
+def _fitted_inputs(spec: PolicySpec, model: Model, env: EnvSpec) -> PolicySpec:
+    """The control rate is checked later, once a step has been measured."""
+    any_rate = env.model_copy(update={"control_hz": spec.control_hz or env.control_hz})
+    with suppress(ConfigError):
+        return fit_inputs(spec, model.info, any_rate)
+    return fit_inputs(spec, model.info, env)  # Its error lists the declared rate too.
 
 
-def _try(policy: Model, env: Env, seed: int, batch_size: int) -> tuple[Arrays, bool, StepLength]:
-    with users_code("Resetting the environment"):
-        at_reset = _check_reset(env, seed)
-        feeder = Feeder(policy.spec, env.spec, seed=0)
-        state, frames = observe(env, feeder.needs(0))
-        _warn_of_blank_frames(state, frames)
-        feeder.push(0, state, frames)
-        inputs = feeder.inputs()
-    shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
-    given = f"a dict of {shapes}" if policy.info.backend == "python" else shapes
-    with users_code(f"Calling the model with {given}"):
-        policy.wanted = None
-        policy.reset(0)
-        outputs = predict(policy, inputs)
-        policy.spec = fit_outputs(policy.spec, outputs, env.spec)
-        policy.wanted = policy.spec.outputs
-        find_state(policy, inputs)
-    if batch_size > 1:
-        with users_code("Calling the model with a batch"):
-            check_batching(policy, inputs, batch_size)
-    mask = env.read([key for key in [policy.spec.action.mask] if key])
-    action = ActionDecoder(policy.spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
-    _check_can_sample(policy.spec, outputs, env.spec)
-    # A policy that is merely bad is a result, so its faults are left for the episodes.
-    with users_code("Stepping the environment"), contextlib.suppress(DivergedError):
-        result, length = timed_step(env, np.where(np.isfinite(action), action, 0))
-        _check_result(result)
-        return inputs, result.success is not None or at_reset is not None, length
-    return inputs, at_reset is not None, StepLength()
+def _usable_rows(spec: PolicySpec) -> int:
+    assert spec.horizon is not None  # The warm-up has measured it.
+    return len(range(spec.horizon)[spec.action.first_row :])
 
 
-def _warn_of_blank_frames(state: Arrays, frames: Frames) -> None:
-    pictures = {camera: frame for (camera, _), frame in frames.items()}
-    for key, value in state.items():  # A stack of frames is state, not a camera.
-        value = np.asarray(value)
-        if value.dtype == np.uint8 and value.ndim >= 3 and value.size:
-            pictures[key] = value
-    for name, picture in pictures.items():
-        pixels = picture.reshape(-1, 3 if picture.shape[-1] == 3 else 1)
-        if (pixels == pixels[0]).all():
-            log.warning(
-                "The policy's first frame from '%s' is blank: every pixel is %s. Check the "
-                "camera, the lights and OpenGL (`roboeval doctor`).",
-                name,
-                pixels[0].tolist(),
-            )
-
-
-def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
-    noisy = any(part.noise for each in spec.inputs.values() for part in each.parts)
-    width = sum(np.atleast_1d(outputs[name][0]).shape[-1] for name in spec.action.chosen)
-    if spec.action.deterministic is False and not (spec.stateful or noisy or is_scores(width, env)):
-        raise ConfigError("--stochastic: this model has nothing to sample. Drop the flag.")
-
-
-def _check_result(result: object) -> None:
-    if not isinstance(result, StepResult):
-        raise EnvError(f"step() returned a {type(result).__name__}, not a roboeval.StepResult.")
-    if np.shape(result.reward) != () or np.asarray(result.reward).dtype.kind not in "biuf":
-        raise EnvError(f"The reward must be one number, but it is {result.reward!r:.60}.")
-    for name in ("success", "terminated", "truncated"):
-        as_flag(getattr(result, name), name)
-
-
-def _check_reset(env: Env, seed: int) -> bool | None:
-    hashes = set()
-    for _ in range(2):
-        seed_globals(seed)
-        success = as_flag(getattr(reset_env(env, seed), "success", None))
-        hashes.add(start_hash(env))
-    if len(hashes) > 1:
-        log.warning(
-            "Two resets with seed %d gave different states, so this run is not reproducible. "
-            "Draw all of the environment's randomness from its seed.",
-            seed,
+def _chunk_settings(
+    config: RolloutConfig, spec: PolicySpec, env: EnvSpec
+) -> tuple[int, float | None]:
+    """The steps between model calls, and the decay of ensembling."""
+    rows = _usable_rows(spec)
+    action_steps = config.action_steps or spec.action_steps or rows
+    if action_steps > rows:
+        after = f" (of which {rows} from first_row on)" if rows != spec.horizon else ""
+        raise ConfigError(
+            f"--action-steps is {action_steps}, but the model's horizon is {spec.horizon}{after}. "
+            f"Use {rows} or fewer."
         )
-    for key, value in env.read(list(env.spec.state)).items():
-        if np.shape(value) != env.spec.state[key]:
-            raise EnvError(
-                f"The environment's spec gives '{key}' the shape {list(env.spec.state[key])}, "
-                f"but it reads as {list(np.shape(value))}."
-            )
-    return success
+    decay = spec.ensemble_decay if config.ensemble_decay is None else config.ensemble_decay
+    if decay is not None and env.action_branches:
+        raise ConfigError("Discrete choices can't be averaged. Drop --ensemble-decay.")
+    if decay is not None and action_steps == rows:
+        log.warning("At k = %d no chunks overlap, so there is nothing to ensemble.", rows)
+    return action_steps, decay
+
+
+def _latency_ms(config: RolloutConfig, model: Model, inputs: Arrays) -> float:
+    if config.latency_ms != "measured":
+        return config.latency_ms
+    seconds = []
+    with users_code("Calling the model"):
+        for _ in range(_CALLS_TO_MEASURE):
+            [reply] = serve(model, [inputs])
+            if isinstance(reply, BaseException):
+                raise reply
+            seconds.append(reply.transfer_s + reply.inference_s)
+    return round(1000 * statistics.median(seconds), 3)
+
+
+def _task_plan(
+    task: Task, env: Env, tried: WarmUp, config: RolloutConfig, latency_ms: float
+) -> TaskPlan:
+    rate = control_rate(env, tried.step_length, config.control_hz)
+    spec = env.spec.model_copy(update={"control_hz": rate})
+    raise_any(rate_mismatches(tried.spec, spec))
+    max_steps = config.max_steps or spec.max_steps
+    if max_steps is None:
+        raise ConfigError("The environment has no step limit. Give one with --max-steps.")
+    delay, hold = delay_in_steps(latency_ms, rate), config.hold or spec.hold
+    if delay and hold is None:
+        raise ConfigError(
+            "Under latency the robot must sometimes hold still, and this environment doesn't say "
+            "how. Give --hold repeat for position targets, or --hold zero for torques or deltas."
+        )
+    if delay:
+        Hold(env, hold)  # Raises if it can't.
+    if delay >= (rows := _usable_rows(tried.spec)) and config.latency_mode == "async":
+        log.warning(
+            "A chunk of %d rows is over before it arrives, %d steps late, so the robot only ever "
+            "holds. --latency-mode blocking would run it.",
+            rows,
+            delay,
+        )
+    check_perturbation(env, config.perturb, tried.spec)
+    return TaskPlan(
+        task=task,
+        spec=spec,
+        max_steps=max_steps,
+        delay_steps=delay,
+        hold=hold,
+        cameras=_cameras_to_record(env, config),
+        gives_success=tried.gives_success,
+        replayable=isinstance(env, Replayable),
+        drawn_by_us=simulation_of(env) is not None,
+    )
+
+
+def _cameras_to_record(env: Env, config: RolloutConfig) -> tuple[str, ...]:
+    """It fails now, and not after the episodes, if there is no way to make the videos."""
+    if config.no_video:
+        return ()
+    cameras = config.camera or env.spec.cameras[:1]
+    if not cameras:
+        log.info("The environment has no camera, so no video is recorded.")
+        return ()
+    ffmpeg_path()
+    with users_code("Drawing a frame"):
+        env.render(cameras[0], (16, 16) if isinstance(env, Replayable) else config.video_size)
+    return cameras

@@ -1,49 +1,75 @@
-"""Running the user's code in a process that may be the user's own, and cleaning up after it."""
+"""Setting up the processes that are roboeval's own: the command and its workers."""
 
 from __future__ import annotations
 
-import logging
+import ctypes
+import io
 import os
-import random
+import platform
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager
-from typing import Any
-
-import numpy as np
-
-from roboeval.errors import RoboevalError
-from roboeval.sim.env import Env
-from roboeval.sim.loading import make_env
-from roboeval.sim.mujoco import gl
-from roboeval.user_code import keeping_search_path, users_code
-
-log = logging.getLogger(__name__)
+from typing import Any, TextIO
 
 
-@contextmanager
-def leaving_as_found() -> Iterator[None]:
-    """Put back the working folder, `sys.path`, the OpenGL context and the global generators."""
-    with ExitStack() as undo:
-        undo.enter_context(chdir(os.getcwd()))
-        undo.enter_context(keeping_search_path())
-        undo.enter_context(gl.keeping_context())
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):  # An environment may use it, whatever the policy.
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
+def survive_closed_streams() -> None:
+    """From now on, discard what this process prints once nobody reads it.
+
+    Otherwise a `print` in a task raises `BrokenPipeError`, and its episode counts as a failure.
+    """
+    sys.stdout = _surviving(sys.stdout, 1)
+    sys.stderr = _surviving(sys.stderr, 2)
 
 
-@contextmanager
-def opened_env(name: str, kwargs: Mapping[str, Any]) -> Iterator[Env]:
-    """An environment that is closed afterwards. If that fails, the results still stand."""
-    env = make_env(name, kwargs)
-    try:
-        yield env
-    finally:
+class _Output(io.FileIO):
+    """A descriptor that turns into the null device when its pipe or terminal closes."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._was_terminal = self.isatty()
+
+    def write(self, data: Any) -> int:
         try:
-            with users_code("Closing the environment"):
-                env.close()
-        except RoboevalError as error:
-            log.warning("%s", error)
+            return super().write(data)
+        except OSError as error:
+            if not (isinstance(error, ConnectionError) or self._was_terminal):
+                raise  # Results that a full disk loses must not pass for written.
+            _discard(self.fileno())
+            return super().write(data)
+
+
+def _surviving(stream: TextIO | None, descriptor: int) -> TextIO:
+    if stream is None:  # After `2>&-`, the next file that a run opened would get the messages.
+        _discard(descriptor)
+        return io.TextIOWrapper(_Output(descriptor), "utf-8", "backslashreplace")
+    if sys.platform == "win32" or not isinstance(stream, io.TextIOWrapper):
+        return stream  # A Windows console is no plain file.
+    stream.flush()
+    raw = _Output(stream.fileno())
+    return io.TextIOWrapper(
+        raw if stream.write_through else io.BufferedWriter(raw),
+        stream.encoding,
+        stream.errors,
+        line_buffering=stream.line_buffering,
+        write_through=stream.write_through,
+    )
+
+
+def _discard(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    if null == descriptor:
+        os.set_inheritable(null, True)
+    else:
+        os.dup2(null, descriptor)
+        os.close(null)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MIB = 2**20
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands a vision model's activations back to the system after each call,
+    and faulting them in again can take a tenth of the next. This can't be undone."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # The most that it allows.
+        mallopt(_M_TRIM_THRESHOLD, 256 * _MIB)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from roboeval.errors import storable
 from roboeval.store import layout
 from roboeval.store.episode import Episode
+
+if TYPE_CHECKING:
+    from roboeval.engine.plan import Trial
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +45,10 @@ class Progress:
             log.info("%s", episode.traceback.rstrip())
         self._episodes.update()
 
-    def video_done(self, index: int) -> None:
-        log.info("%s  filmed", layout.episode_name(index))
-        self._videos.update()
+    def videos_done(self, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            log.info("%s  video recorded", layout.episode_name(trial.number))
+            self._videos.update()
 
     def close(self) -> None:
         self._videos.close()

@@ -9,12 +9,12 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from roboeval.engine.rig import Rig
-from roboeval.engine.threads import usable_cores
+from roboeval.engine.evaluator import Evaluator
+from roboeval.engine.workers.resources import library_threads, usable_cores
 from roboeval.errors import storable
 from roboeval.sim.mujoco import gl
-from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.store.manifest import Provenance
+from roboeval.user_code import code_hashes
 
 _PACKAGES = (
     *("roboeval", "mujoco", "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
@@ -22,22 +22,26 @@ _PACKAGES = (
 )
 
 
-def provenance_of(rig: Rig, home: Path) -> Provenance:
-    config, model, simulation = rig.config, rig.policy.info, simulation_of(rig.env)
-    draws = config.filmed or config.policy.cameras
+def provenance_of(evaluator: Evaluator) -> Provenance:
+    """What this process runs a plan with: its code, its libraries and its hardware."""
+    plan, model = evaluator.plan, evaluator.model.info
+    first = plan.tasks[0]
+    draws = any(task.drawn_by_us and (task.cameras or plan.spec.cameras) for task in plan.tasks)
+    named = {"ckpt": plan.config.ckpt, "env": first.task.env, "policy.factory": plan.spec.factory}
+    on_node = evaluator.envs.model_hashes.get(first.task.name) if plan.config.ray else None
     return Provenance(
         command=[storable(word) for word in sys.argv],
-        git_commit=_git_commit(home),
-        model_hash=simulation.model_hash() if simulation else None,
-        code_sha256=config.code_hashes(),
+        git_commit=_git_commit(plan.request.home),
+        model_hash=first.model_hash or on_node,
+        code_sha256=code_hashes(named),
         packages=_versions(),
         platform=platform.platform(terse=True),
         cpu=f"{_cpu_name()} x {usable_cores()}",
-        gl_renderer=gl.renderer_name() if simulation and draws else None,
+        gl_renderer=gl.renderer_name() if draws else None,
         backend=model.backend,
         device=model.device,
         backend_details=dict(model.details),
-        threads=rig.threads,
+        threads=library_threads(plan.threads) | {model.backend: plan.threads},
     )
 
 

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from roboeval.engine.seeds import seed_globals
+from roboeval.engine.environments import hash_of_start, start_trial
+from roboeval.engine.plan import Plan, TaskPlan, Trial, seed_globals
 from roboeval.sim.clock import timed_step
 from roboeval.sim.env import Env
-from roboeval.sim.mujoco.simulation import reset_env, start_hash
+from roboeval.sim.mujoco.simulation import start_hash
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 
@@ -28,7 +30,7 @@ _STEPS = 8
 class Opening(NamedTuple):
     """The first steps of a finished episode."""
 
-    seed: int
+    trial: Trial
     start_hash: str | None
     actions: np.ndarray
     """[steps, action]"""
@@ -40,23 +42,32 @@ class _Course(NamedTuple):
     step_seconds: list[float]
 
 
-def openings(run_folder: Path, episodes: Sequence[Episode]) -> list[Opening]:
-    """The openings of the first two episodes that ended well."""
-    found = []
-    for episode in [each for each in episodes if each.status == "ok"][:2]:
-        actions = read_trajectory(run_folder / layout.episode_name(episode.index))["action"]
-        found.append(Opening(episode.seed or 0, episode.start_hash, actions[:_STEPS]))
-    return found
+def openings(plan: Plan, run_folder: Path, episodes: Sequence[Episode]) -> Iterator[list[Opening]]:
+    """For each kind of environment, those of one task's first two episodes that ended well."""
+    ended_well = {each.index: each for each in episodes if each.status == "ok"}
+    trials = [trial for trial in plan.trials() if trial.number in ended_well]
+    checked = set()
+    for task, own in itertools.groupby(trials, key=lambda trial: trial.task):
+        if (env := plan.tasks[task].task.env) not in checked:
+            checked.add(env)
+            yield [_opening(run_folder, t, ended_well[t.number]) for t in itertools.islice(own, 2)]
 
 
-def check_repeatable(env: Env, recorded: Sequence[Opening]) -> list[str]:
+def _opening(run_folder: Path, trial: Trial, episode: Episode) -> Opening:
+    actions = read_trajectory(run_folder / layout.episode_name(trial.number))["action"]
+    return Opening(trial, episode.start_hash, actions[:_STEPS])
+
+
+def check_repeatable(env: Env, task: TaskPlan, recorded: Sequence[Opening]) -> list[str]:
     """Step one opening after another episode and after itself, and return warnings."""
     warnings = []
     with contextlib.suppress(Exception, SystemExit):  # A fault is for an episode to report.
-        *_, first, second = (_step_through(env, each) for each in (*recorded[::-1], recorded[0]))
+        *_, first, second = (
+            _step_through(env, task, each) for each in (*recorded[::-1], recorded[0])
+        )
         if first.digest != second.digest or first.start_hash != recorded[0].start_hash:
             warnings.append(
-                f"Given seed {recorded[0].seed} and the same actions again, the environment "
+                f"Given seed {recorded[0].trial.seed} and the same actions again, the environment "
                 "behaved differently, so episodes depend on each other or on chance. Its reset "
                 "must clear all state, such as filters and counters, and seed all randomness."
             )
@@ -70,10 +81,10 @@ def check_repeatable(env: Env, recorded: Sequence[Opening]) -> list[str]:
     return warnings
 
 
-def _step_through(env: Env, opening: Opening) -> _Course:
-    seed_globals(opening.seed)
-    reset_env(env, opening.seed)
-    start, digest, seconds = start_hash(env), hashlib.sha256(), []
+def _step_through(env: Env, task: TaskPlan, opening: Opening) -> _Course:
+    seed_globals(opening.trial.seed)
+    start_trial(env, opening.trial)
+    start, digest, seconds = hash_of_start(env, task.starts_in_pixels), hashlib.sha256(), []
     for action in opening.actions:
         result, length = timed_step(env, action.copy())
         digest.update(f"{start_hash(env)} {float(result.reward)} {result.success}".encode())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import os
@@ -9,50 +10,47 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from roboeval.config.base import validated
 from roboeval.config.layers import ConfigSource, Layer, layer_from, merged, training_run_config
 from roboeval.config.rollout import RUNS, RolloutConfig
-from roboeval.engine.resume import with_stored_config
-from roboeval.errors import ConfigError
-from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.engine.progress import collected_warnings
+from roboeval.errors import ConfigError, RunFolderError
+from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
 from roboeval.policy.lookup import find_checkpoint
+from roboeval.store import layout
 from roboeval.store.files import sha256_of
-from roboeval.store.manifest import CheckpointRecord
+from roboeval.store.manifest import Manifest, read_manifest
+from roboeval.user_code import file_in, names_a_file
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the user has asked to evaluate, and how.
+
+    Args:
+        source: A Checkpoint, a Server, or a live module or policy.
+        raced: Whether a race decides when the run stops.
+        home: The working folder at the time. The user's code may change to another.
+        warnings: Those given while the checkpoint and the config were found.
+    """
+
     source: object
-    """A Checkpoint, a Server, or a live module or policy."""
     config: RolloutConfig
     raced: bool = False
     home: Path = field(default_factory=Path.cwd)
-    """The working folder when the run was asked for. The user's code may change to another."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_live(self) -> bool:
+        """Whether the policy is an object in this process."""
         return not isinstance(self.source, Checkpoint | Server)
 
     def changed(self, **options: Any) -> Request:
+        """The same request with other values for some options."""
         return dataclasses.replace(self, config=self.config.model_copy(update=options))
-
-    def record(self) -> CheckpointRecord:
-        source = self.source
-        if isinstance(source, Server):
-            return CheckpointRecord(label=urlsplit(source.url).netloc.rpartition("@")[2])
-        if not isinstance(source, Checkpoint):
-            return CheckpointRecord(label=getattr(source, "__name__", type(source).__name__))
-        return CheckpointRecord(
-            label=source.label,
-            path=str(source.path),
-            sha256=source.sha256(),
-            step=source.step,
-            companions={str(file): sha256_of(file) for file in source.companions},
-        )
 
 
 def results_folder(source: object, home: Path = Path()) -> Path:
@@ -68,15 +66,25 @@ def results_folder(source: object, home: Path = Path()) -> Path:
 def make_request(
     ckpt: object, config: ConfigSource, options: dict[str, Any], announce: bool = True
 ) -> Request:
-    """Options win over `config`, and that over the training run's `roboeval.yaml`."""
-    say = log.info if announce else log.debug
+    """Find the checkpoint, and merge the layers of its config.
+
+    Options win over `config`, and that over the training run's `roboeval.yaml`.
+    """
+    with collected_warnings() as warnings:
+        request = _request(ckpt, config, options, log.info if announce else log.debug)
+    return dataclasses.replace(request, warnings=tuple(warnings))
+
+
+def _request(
+    ckpt: object, config: ConfigSource, options: dict[str, Any], say: Callable[..., None]
+) -> Request:
     live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
     named = {} if live or ckpt is None else {"ckpt": ckpt}
     asked = merged(layer_from(config), layer_from(options | named, "Bad option"))
     if asked.get("resume"):
         if live:
             raise ConfigError("A live policy's run can't be resumed.")
-        asked = with_stored_config(asked, say)
+        asked = _with_stored_config(asked, say)
     if asked.get("gpus_per_worker") and not asked.get("ray"):
         raise ConfigError("--gpus-per-worker is a request to a Ray cluster. Add --ray.")
     if live:
@@ -100,3 +108,49 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     say("checkpoint  %s", checkpoint.reference)
     asked = asked | {"ckpt": checkpoint.reference}
     return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))
+
+
+def _with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
+    folder = Path(asked["resume"])
+    if not (folder / layout.MANIFEST).is_file():
+        raise RunFolderError(f"{folder} has no {layout.MANIFEST}, so there is no run to resume.")
+    if asked.get("out") and Path(asked["out"]).absolute() != folder.absolute():
+        raise ConfigError("--resume writes into the run's own folder. Drop --out.")
+    stored = stored_config(read_manifest(folder), folder)
+    if not (stored["ckpt"] or asked.get("ckpt")):
+        raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
+    # A cluster is joined only when it is named on this command line.
+    left_behind = {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
+    if asked.get("latency_ms") == "measured":
+        asked = asked | {"latency_ms": stored["latency_ms"]}
+    config = merged(stored, left_behind, asked)
+    code = (config["ckpt"], config["env"], config["policy"]["factory"])
+    say("resuming, which loads %s", ", ".join(filter(None, code)))
+    return config
+
+
+def stored_config(manifest: Manifest, folder: Path) -> Layer:
+    """The config of the run that is now in `folder`, following files that have moved with it."""
+    config, code = copy.deepcopy(manifest.config), manifest.provenance.code_sha256
+    for section, key, sha256 in (
+        (config, "ckpt", manifest.checkpoint.sha256),
+        (config, "env", code.get("env")),
+        (config["policy"], "factory", code.get("policy.factory")),
+    ):
+        if sha256:
+            section[key] = _followed(section[key], sha256, folder)
+    return config
+
+
+def _followed(reference: str, sha256: str, folder: Path) -> str:
+    """Only a file with the same content is taken for the one that is gone."""
+    gone = file_in(reference) if names_a_file(reference) else Path(reference)
+    if gone.exists():
+        return reference
+    tails = [Path(*gone.parts[start:]) for start in range(1, len(gone.parts))]
+    tails.append(Path(layout.checkpoint_folder(sha256), gone.name))  # As `restore` leaves it.
+    for root in (*folder.resolve().parents, DEMO_FOLDER):
+        for file in (root / tail for tail in tails):
+            if file.is_file() and sha256_of(file) == sha256:
+                return reference.replace(str(gone), str(file), 1)
+    return reference

@@ -17,11 +17,20 @@ import numpy as np
 
 
 def delay_in_steps(latency_ms: float, control_hz: float) -> int:
-    """Rounded up, but not by a floating-point hair: 60 ms at 50 Hz is 3 steps."""
+    """A latency in control steps, rounded up but not by a hair: 60 ms at 50 Hz is 3 steps."""
     return math.ceil(latency_ms * control_hz / 1000 - 1e-9)
 
 
-class Schedule:
+class ChunkSchedule:
+    """Decides when to call the model, and which predicted action runs at each step.
+
+    Args:
+        action_steps: Actions taken from each chunk before the next call (k).
+        delay: Control steps between a call and the arrival of its chunk.
+        blocking: Whether the robot waits for the chunk, or goes on with the one before.
+        decay: Average overlapping chunks with weights exp(-decay * i), where 0 is the oldest.
+    """
+
     def __init__(
         self, action_steps: int, delay: int = 0, blocking: bool = False, decay: float | None = None
     ) -> None:

@@ -149,10 +149,12 @@ def _write_onnx(
         model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
     )
     _save(model, out)
-    if reference.rig is None:
+    if reference.evaluator is None:
         return _left_to_spec(spec, gives_scores=False)
     shapes = [outputs[name].shape for name in policy.spec.action.chosen]
-    return _left_to_spec(spec, is_scores(action_width(shapes) or 0, reference.rig.env.spec))
+    return _left_to_spec(
+        spec, is_scores(action_width(shapes) or 0, reference.evaluator.plan.tasks[0].spec)
+    )
 
 
 def _keeps_state(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> bool:
@@ -282,7 +284,7 @@ def _portable_spec(
         control_hz=spec.control_hz,
         horizon=spec.horizon,
         action_steps=config.action_steps or spec.action_steps,
-        ensemble_decay=config.ensemble_decay if reference.rig else spec.ensemble_decay,
+        ensemble_decay=config.ensemble_decay if reference.evaluator else spec.ensemble_decay,
         inputs=inputs,
         action=spec.action.model_copy(
             update={**renamed, "deterministic": False if samples else None}

@@ -7,7 +7,6 @@ import math
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,11 @@ from roboeval.analysis.tables import margin_sentence
 from roboeval.config.layers import ConfigSource
 from roboeval.config.policy import SOURCES, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.crew import Crew
+from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request, make_request
-from roboeval.engine.runner import run_request
+from roboeval.engine.run import carry_out
+from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import (
     ConfigError,
     ExportError,
@@ -39,7 +40,6 @@ from roboeval.policy.formats import open_policy
 from roboeval.policy.inspection import count_parameters
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
-from roboeval.store.manifest import CheckpointRecord
 from roboeval.store.run import Run
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def check_margin_testable(criteria: Criteria, reference: ReferenceModel) -> None
     check_margin(criteria.margin)
     if not criteria.episodes:
         raise ConfigError("--margin compares scores, so it needs --episodes above 0.")
-    if reference.rig is None:
+    if reference.evaluator is None:
         raise ConfigError("--margin compares scores, so it needs an environment. Give --env.")
 
 
@@ -99,7 +99,7 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
         config = _with_spec(config, a, policy, findings)
     _compare_sizes(*sides, findings)
     closed_loop = scores_agree = within_margin = None
-    if a.rig is None:
+    if a.evaluator is None:
         findings.notes.append("There is no environment, so no episodes were run. Give --env.")
     elif criteria.episodes and findings.all_measured:
         models = [(a.checkpoint, a.config), (checkpoint, config)]
@@ -118,7 +118,7 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
         b=sides[1],
         inputs={name: str(Port((None, *v.shape[1:]), v.dtype.name)) for name, v in rows.items()},
         rows=row_count(rows),
-        recorded=a.rig is not None,
+        recorded=a.evaluator is not None,
         open_loop=findings.errors,
         closed_loop=closed_loop,
         failures=findings.failures,
@@ -228,25 +228,16 @@ def _compare_episodes(
     )
 
 
-@dataclass(frozen=True)
-class _LoadedRequest(Request):
-    """A request to run a model that is already loaded, recorded under its checkpoint's name."""
-
-    checkpoint: Checkpoint = field(kw_only=True)
-
-    def record(self) -> CheckpointRecord:
-        return Request(self.checkpoint, self.config).record()
-
-
 def _run(
     checkpoint: Checkpoint, config: RolloutConfig, noise: Mapping[str, tuple[int, ...]]
 ) -> Run:
     with ExitStack() as stack:
-        request = Request(checkpoint, config)
+        model = None
         if noise:
-            policy = stack.enter_context(closing(open_policy(checkpoint, config)))
-            request = _LoadedRequest(with_fed_noise(policy, noise), config, checkpoint=checkpoint)
-        return run_request(request, stack.enter_context(Crew()))
+            loaded = stack.enter_context(closing(open_policy(checkpoint, config)))
+            model = with_fed_noise(loaded, noise)
+        prepared = stack.enter_context(prepare(Request(checkpoint, config), usable_cores(), model))
+        return carry_out(prepared, stack.enter_context(Workers()))
 
 
 def _divergence_step(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:

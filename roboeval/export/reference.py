@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ import numpy as np
 
 from roboeval.config.policy import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.driver import drive
+from roboeval.engine.evaluator import Evaluator
+from roboeval.engine.plan import trial_at
+from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request
-from roboeval.engine.rig import Rig
+from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError, first_line
 from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.formats import open_policy
-from roboeval.store.episode import Episode
 
 NOISE_PREFIX = "sampling_noise_"
 """Of the inputs that stand for the random numbers which a torch model drew by itself."""
@@ -37,12 +38,12 @@ class ReferenceModel:
     checkpoint: Checkpoint
     policy: Model
     config: RolloutConfig
-    rig: Rig | None
+    evaluator: Evaluator | None
     """None where there is no environment."""
 
     def rows(self) -> dict[str, np.ndarray]:
         """Sample inputs by name, each [rows, ...]: from episodes if there is an environment."""
-        return _recorded_rows(self.rig, ROWS) if self.rig else self._seeded_rows(ROWS)
+        return _recorded_rows(self.evaluator, ROWS) if self.evaluator else self._seeded_rows(ROWS)
 
     def _seeded_rows(self, count: int) -> dict[str, np.ndarray]:
         specs, ports = self.policy.spec.inputs, self.policy.info.inputs or {}
@@ -62,13 +63,14 @@ def open_reference(request: Request) -> Iterator[ReferenceModel]:
     checkpoint = request.source
     if not isinstance(checkpoint, Checkpoint):
         raise ConfigError("A remote policy can't be exported or checked for parity.")
-    config = request.config.model_copy(update={"no_video": True, "batch_size": 1})
+    request = request.changed(no_video=True, batch_size=1, out=None)
+    config = request.config
     with _without_traceback(), closing(open_policy(checkpoint, config)) as policy:
         if not (config.env or policy.spec.env):
             yield ReferenceModel(checkpoint, policy, config, None)
             return
-        with closing(Rig(policy, config)) as rig:
-            yield ReferenceModel(checkpoint, policy, rig.config, rig)
+        with prepare(request, usable_cores(), policy) as prepared:
+            yield ReferenceModel(checkpoint, policy, prepared.plan.as_config(), prepared.evaluator)
 
 
 @contextmanager
@@ -145,14 +147,15 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
     return (int(np.prod(shape)),) if spec.flatten else shape
 
 
-def _recorded_rows(rig: Rig, count: int) -> dict[str, np.ndarray]:
+def _recorded_rows(evaluator: Evaluator, count: int) -> dict[str, np.ndarray]:
     """The inputs of each episode's first calls, and a random sample of the rest."""
-    recorder = _InputRecorder(rig.policy, count - _EPISODES * _FIRST_CALLS)
-    episodes: list[Episode] = []
+    recorder = _InputRecorder(evaluator.model, count - _EPISODES * _FIRST_CALLS)
+    plan = evaluator.plan
+    tasks = [each.task for each in plan.tasks]
+    trials = [trial_at(index, tasks, plan.config.seed) for index in range(_EPISODES)]
     with tempfile.TemporaryDirectory() as folder:
-        for index in range(_EPISODES):
-            recorder.calls = 0
-            drive(recorder, [rig.episode(Path(folder), index, episodes.append)], batch_size=1)
+        recording = Evaluator(plan, recorder, evaluator.envs, ExitStack())
+        episodes = list(recording.run(trials, Path(folder)))
     rows = [*recorder.firsts, *(inputs for _, inputs in recorder.sample)]
     if not rows:
         raise ExportError(f"No inputs could be recorded from an episode: {episodes[0].error}")
@@ -183,4 +186,5 @@ class _InputRecorder(Model):
         return self._policy.predict(inputs)
 
     def reset(self, seed: int) -> None:
+        self.calls = 0
         self._policy.reset(seed)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -93,8 +95,28 @@ class Checkpoint:
         return self.path.parent
 
     def sha256(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return _sha256(self.path)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[dict[Path, str]]:
+        """The SHA-256 of each of its files, which must stay as they are until the block ends.
+
+        Loading inside the block ties the hashes to the bytes that were loaded.
+        """
+        self.check_downloaded()
+        before = self._file_states()
+        try:
+            yield {file: _sha256(file) for file in before}
+        finally:  # A load that failed on a half-written file has the same cause.
+            if self.path.exists() and self._file_states() != before:
+                raise CheckpointError(
+                    f"{self.path} changed while it was being loaded. Evaluate a copy of it, or "
+                    "wait until it has been written."
+                )
+
+    def _file_states(self) -> dict[Path, tuple[int, ...]]:
+        states = {file: file.stat() for file in (self.path, *self.companions)}
+        return {f: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in states.items()}
 
     def check_downloaded(self) -> None:
         try:
@@ -108,6 +130,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"{self.path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
             )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def step_in(name: str) -> int | None:

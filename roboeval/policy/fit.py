@@ -22,7 +22,7 @@ from roboeval.errors import ConfigError, nearest, suggest
 from roboeval.policy.actions import is_scores
 from roboeval.policy.base import Arrays, ModelInfo, Port
 from roboeval.policy.conventions import conventional_inputs, guess_inputs, offered_by
-from roboeval.policy.inputs import Feeder
+from roboeval.policy.inputs import InputBuilder
 from roboeval.policy.spec import check_spec
 
 _CONTINUOUS = ("actions", "action", "continuous_actions")
@@ -217,7 +217,7 @@ def _layout(spec: InputSpec, env: EnvSpec) -> str:
 
 def example_input(spec: InputSpec, env: EnvSpec) -> np.ndarray:
     """Of the right shape and type, from a state and frames of zeros."""
-    feeder = Feeder(PolicySpec(inputs={"example": spec}), env, seed=0)
+    feeder = InputBuilder(PolicySpec(inputs={"example": spec}), env, seed=0)
     keys, views = feeder.needs(0)
     frames = {view: np.zeros((view[1][1], view[1][0], 3), np.uint8) for view in views}
     feeder.push(0, {key: np.zeros(env.state[key]) for key in keys}, frames)

@@ -51,6 +51,12 @@ def _views(spec: InputSpec) -> list[View]:
     return [(camera, spec.size) for camera in spec.cameras if spec.size]
 
 
+def views_of(spec: PolicySpec) -> list[View]:
+    """Each camera and size that a policy reads."""
+    parts = (part for each in spec.inputs.values() for part in each.parts)
+    return list(dict.fromkeys(view for part in parts for view in _views(part)))
+
+
 def _reader(spec: InputSpec, past: _Past) -> _Reader:
     """One step's value of an input: its source, transformed."""
     transform, keys, views = input_transform(spec), spec.state or (), _views(spec)
@@ -103,7 +109,7 @@ class _Input:
         return np.array([filler] * (self.depth - len(rows)) + rows)
 
 
-class Feeder:
+class InputBuilder:
     """Takes only what a model call will consume: an input with a history of h is wanted on the
     step of a call and the h - 1 steps before it."""
 

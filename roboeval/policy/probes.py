@@ -5,14 +5,57 @@ from __future__ import annotations
 import contextlib
 import logging
 import random
+from typing import NamedTuple
 
 import numpy as np
 
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
 from roboeval.errors import ConfigError, first_line
+from roboeval.policy.actions import is_scores
 from roboeval.policy.base import Arrays, Model
 from roboeval.policy.batch_axes import with_batch_axes
+from roboeval.policy.fit import fit_outputs
+from roboeval.user_code import users_code
 
 log = logging.getLogger(__name__)
+
+
+class Probe(NamedTuple):
+    """What a few trial calls have shown.
+
+    Args:
+        spec: Completed with the model's outputs, its horizon and whether it keeps state.
+        outputs: The answer to the first call.
+    """
+
+    spec: PolicySpec
+    outputs: Arrays
+
+
+def probe(model: Model, spec: PolicySpec, inputs: Arrays, env: EnvSpec, batch_size: int) -> Probe:
+    """Call a model on the inputs of a real first observation, alone and in a batch."""
+    shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
+    given = f"a dict of {shapes}" if model.info.backend == "python" else shapes
+    with users_code(f"Calling the model with {given}"):
+        model.spec, model.wanted = spec, None
+        model.reset(0)
+        outputs = predict(model, inputs)
+        model.spec = fit_outputs(model.spec, outputs, env)
+        model.wanted = model.spec.outputs
+        find_state(model, inputs)
+    if batch_size > 1:
+        with users_code("Calling the model with a batch"):
+            check_batching(model, inputs, batch_size)
+    _check_can_sample(model.spec, outputs, env)
+    return Probe(model.spec, outputs)
+
+
+def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
+    noisy = any(part.noise for each in spec.inputs.values() for part in each.parts)
+    width = sum(np.atleast_1d(outputs[name][0]).shape[-1] for name in spec.action.chosen)
+    if spec.action.deterministic is False and not (spec.stateful or noisy or is_scores(width, env)):
+        raise ConfigError("--stochastic: this model has nothing to sample. Drop the flag.")
 
 
 def find_state(policy: Model, inputs: Arrays) -> None:

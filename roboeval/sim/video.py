@@ -20,16 +20,17 @@ from roboeval.sim.mujoco import gl
 from roboeval.sim.mujoco.simulation import simulation_of
 
 
-class Film:
+class EpisodeVideo:
     """The videos of one episode, one for each camera.
 
     A frame shows the state after every `stride` steps and after the last one, so the video lasts
     as long as the simulated time, to within a frame, and ends on the final state.
     """
 
-    def __init__(self, env: Env, files: Mapping[str, Path], config: RolloutConfig) -> None:
+    def __init__(
+        self, env: Env, files: Mapping[str, Path], config: RolloutConfig, control_hz: float
+    ) -> None:
         self._env, self._size = env, config.video_size
-        control_hz = config.control_hz or env.spec.control_hz
         self.stride = max(1, round(control_hz / config.video_fps))
         fps = Fraction(control_hz / self.stride).limit_denominator(10_000)
         with ExitStack() as stack:
@@ -39,7 +40,7 @@ class Film:
             }
             self._cleanup = stack.pop_all()
 
-    def shoot(self) -> None:
+    def add_frame(self) -> None:
         for camera, encoder in self._encoders.items():
             encoder.write(self._env.render(camera, self._size))
 
@@ -60,16 +61,20 @@ def use_quality(env: Env, quality: VideoQuality) -> None:
 
 
 def replay(
-    env: Env, states: Mapping[str, np.ndarray], files: Mapping[str, Path], config: RolloutConfig
+    env: Env,
+    states: Mapping[str, np.ndarray],
+    files: Mapping[str, Path],
+    config: RolloutConfig,
+    control_hz: float,
 ) -> None:
-    """Film recorded `states`, as `stack_snapshots` gives them."""
+    """Record videos of `states`, as `stack_snapshots` gives them."""
     assert isinstance(env, Replayable)
     steps = max(len(rows) for rows in states.values()) - 1
-    with closing(Film(env, files, config)) as film:
-        for step in [*range(film.stride, steps, film.stride), steps]:
+    with closing(EpisodeVideo(env, files, config, control_hz)) as video:
+        for step in [*range(video.stride, steps, video.stride), steps]:
             env.restore(snapshot_at(states, step))
-            film.shoot()
-        film.finish()
+            video.add_frame()
+        video.finish()
 
 
 def stack_snapshots(snapshots: list[Snapshot]) -> dict[str, np.ndarray]:

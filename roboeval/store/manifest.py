@@ -27,6 +27,11 @@ class CheckpointRecord(Record):
     companions: dict[str, str] = {}
     """The SHA-256 of each other file that it is made of, by path."""
 
+    @property
+    def hashes(self) -> tuple[str | None, ...]:
+        """Those of all its files, wherever they lie."""
+        return self.sha256, *sorted(self.companions.values())
+
 
 class Provenance(Record):
     """What can change a result without being in the config."""
@@ -67,6 +72,8 @@ class Manifest(Record):
     checkpoint: CheckpointRecord
     config: dict[str, Any]
     """A resolved RolloutConfig. Given as `--config`, it repeats the run."""
+    fingerprint: str | None = None
+    """A hash of all that can change the score. Null in the runs of release 1."""
     control_hz: float
     provenance: Provenance
     timing_method: str

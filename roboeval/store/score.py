@@ -69,7 +69,7 @@ def distinct(episodes: Sequence[Episode]) -> list[Episode]:
     return list(firsts.values())
 
 
-def doubts(episodes: Sequence[Episode]) -> list[str]:
+def score_warnings(episodes: Sequence[Episode]) -> list[str]:
     """Signs that the score measures something other than the policy."""
     found = []
     starts = [episode.start_hash for episode in episodes if episode.start_hash]

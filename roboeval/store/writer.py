@@ -12,7 +12,7 @@ from roboeval.store.files import read_record, write_record
 from roboeval.store.manifest import Latency, Manifest
 from roboeval.store.reading import read_episodes
 from roboeval.store.run import Run, RunFiles
-from roboeval.store.score import Score, doubts
+from roboeval.store.score import Score, score_warnings
 from roboeval.store.summary import Artifacts, RolloutSummary
 
 
@@ -24,7 +24,7 @@ def conclude(folder: Path, manifest: Manifest, camera: str | None) -> Run:
     results = {
         "score": Score.of(episodes),
         "forward_step_ms": _latency(folders, 1000 / manifest.control_hz),
-        "warnings": list(dict.fromkeys([*manifest.warnings, *doubts(episodes)])),
+        "warnings": list(dict.fromkeys([*manifest.warnings, *score_warnings(episodes)])),
     }
     manifest = manifest.model_copy(update=results)
     write_record(folder / layout.MANIFEST, manifest)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import glob
 import itertools
 import json
 import logging
@@ -17,16 +17,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from roboeval.config.base import Role
 from roboeval.config.layers import ConfigSource, merged, parse_yaml
-from roboeval.engine.crew import Crew
+from roboeval.engine.folder import new_manifest
+from roboeval.engine.plan import Plan
+from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request, make_request
-from roboeval.engine.resume import HOW_NOT_WHAT
-from roboeval.engine.runner import check_request, run_request
-from roboeval.errors import ConfigError
+from roboeval.engine.run import carry_out
+from roboeval.engine.workers.pool import Workers
+from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.lookup import find_checkpoints
 from roboeval.store import layout
-from roboeval.store.files import sha256_of
+from roboeval.store.fingerprint import Fingerprint, role_of
 from roboeval.store.manifest import read_manifest
 from roboeval.store.run import Run, RunFiles
 
@@ -35,7 +38,7 @@ log = logging.getLogger(__name__)
 Source = Checkpoint | Server
 
 MAX_CELLS = 10_000
-_SHARED = ("ckpt", "episodes", "seed", "out", "resume")
+_DIGEST_LENGTH = 8
 
 
 def parse_axes(arguments: Sequence[str]) -> dict[str, list[Any]]:
@@ -47,46 +50,100 @@ def parse_axes(arguments: Sequence[str]) -> dict[str, list[Any]]:
         values = parse_yaml(f"[{text}]", f"--vary {argument}")
         if not values or key in axes or len({json.dumps(each) for each in values}) < len(values):
             raise ConfigError(f"--vary {argument}: write KEY=A,B,C, with each key and value once.")
-        if key in (*_SHARED, *HOW_NOT_WHAT):
+        if key == "ckpt" or ("." not in key and role_of(key) in (Role.STARTS, Role.EXECUTION)):
             raise ConfigError(f"--vary {key}: all the cells of a sweep share that.")
         axes[key] = values
     return axes
 
 
-@dataclass(frozen=True, eq=False)
 class Cell:
-    """One checkpoint or server under one setting of the axes, and its run folder."""
+    """One checkpoint or server under one setting of the axes.
 
-    request: Request
-    label: str
-    folder: Path
+    Its run folder is the one whose name begins as `stem` does and whose fingerprint is the cell's
+    own. So other weights, options or code start afresh, and a stale result is never reused.
+
+    Args:
+        weights: The hashes of the checkpoint when it was first loaded. Its cells share this list.
+    """
+
+    def __init__(self, request: Request, label: str, stem: Path, weights: list[object]) -> None:
+        self.request, self.label = request, label
+        self._stem, self._weights = stem, weights
 
     @property
     def episodes(self) -> int:
         return self.request.config.episodes
 
     @property
-    def is_begun(self) -> bool:
-        return (self.folder / layout.MANIFEST).is_file()
+    def may_be_begun(self) -> bool:
+        """Whether there is a run folder that could be its own."""
+        return bool(self._candidates())
 
-    def run(self, crew: Crew, episodes: int, raced: bool = False) -> Run:
+    def run(self, workers: Workers, episodes: int, raced: bool = False) -> Run:
         """Run what its folder lacks of `episodes`, and return all it holds, which may be more."""
         log.info("%s: %d episodes", self.label, episodes)
-        request, config = self.request, self.request.config
-        if self.is_begun:
-            log.info("keeping those already in %s", self.folder)
-            stored = read_manifest(self.folder).config["episodes"]
-            how = config.model_dump(include=set(HOW_NOT_WHAT), exclude_unset=True)
-            options = how | {"resume": self.folder, "episodes": max(stored, episodes)}
-            request = make_request(config.ckpt, None, options, announce=False)
-        else:
-            request = request.changed(out=self.folder, episodes=episodes)
-        return run_request(dataclasses.replace(request, raced=raced), crew)
+        while True:
+            request = dataclasses.replace(self.request.changed(episodes=episodes), raced=raced)
+            with prepare(request, workers.cores(request.config)) as prepared:
+                self._check_weights(prepared.plan)
+                fingerprint = Fingerprint.of(new_manifest(prepared))
+                folder = request.config.resume or self._folder_of(fingerprint)
+                where: dict[str, Any] = {"out": folder}
+                if (folder / layout.MANIFEST).is_file():
+                    stored = read_manifest(folder).config
+                    if any(stored[key] != fingerprint.parts[key] for key in self._open_options()):
+                        self._settle(folder, stored)
+                        continue  # They bear on how the model is loaded and scheduled.
+                    log.info("keeping those already in %s", folder)
+                    where = {"resume": folder, "episodes": max(stored["episodes"], episodes)}
+                plan = dataclasses.replace(prepared.plan, request=request.changed(**where))
+                run = carry_out(prepared._replace(plan=plan), workers)
+            self._settle(folder, read_manifest(folder).config)
+            return run
 
-    def check(self, crew: Crew) -> None:
+    def check(self, workers: Workers) -> None:
         """Raise what `run` would before its first episode, and write nothing."""
         log.info("%s: checking", self.label)
-        check_request(self.request.changed(out=None), crew)
+        with prepare(self.request, workers.cores(self.request.config)):
+            pass
+
+    def _open_options(self) -> list[str]:
+        """The options that the request leaves to the day, for which a stored value is as good."""
+        config = self.request.config
+        left_open = {
+            "threads": config.threads is None,
+            "latency_ms": config.latency_ms == "measured",
+        }
+        return [key for key, is_open in left_open.items() if is_open]
+
+    def _settle(self, folder: Path, stored: Mapping[str, Any]) -> None:
+        """From now on it only resumes that folder, which refuses whatever changes meanwhile."""
+        options = {key: stored[key] for key in self._open_options()}
+        self.request = self.request.changed(resume=folder, **options)
+
+    def _candidates(self) -> list[Path]:
+        if isinstance(self.request.source, Server):  # Its address says nothing of its weights.
+            return []
+        pattern = f"{glob.escape(self._stem.name)}-{'[0-9a-f]' * _DIGEST_LENGTH}/{layout.MANIFEST}"
+        return sorted(manifest.parent for manifest in self._stem.parent.glob(pattern))
+
+    def _folder_of(self, fingerprint: Fingerprint) -> Path:
+        for folder in self._candidates():
+            stored = Fingerprint.of(read_manifest(folder))
+            if not stored.differences(fingerprint, ignoring=self._open_options()):
+                return folder
+        suffix = fingerprint.digest[:_DIGEST_LENGTH]
+        if isinstance(self.request.source, Server):
+            suffix = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+        return self._stem.with_name(f"{self._stem.name}-{suffix}")
+
+    def _check_weights(self, plan: Plan) -> None:
+        self._weights[:] = self._weights or plan.checkpoint.hashes
+        if tuple(self._weights) != plan.checkpoint.hashes:
+            raise CheckpointError(
+                f"{plan.checkpoint.path} has changed since its first cell ran, so this one would "
+                "be of other weights. Sweep a copy of it."
+            )
 
 
 def first_episodes(run: Run, count: int) -> Run:
@@ -119,12 +176,15 @@ class Grid:
 
     def cells(self, source: Source, name: str) -> list[Cell]:
         """One for each combination of the axes' values. `name` begins their labels."""
+        weights: list[object] = []
         return [
-            self._cell(source, name, dict(zip(self.axes, values, strict=True)))
+            self._cell(source, name, dict(zip(self.axes, values, strict=True)), weights)
             for values in itertools.product(*self.axes.values())
         ]
 
-    def _cell(self, source: Source, name: str, setting: dict[str, Any]) -> Cell:
+    def _cell(
+        self, source: Source, name: str, setting: dict[str, Any], weights: list[object]
+    ) -> Cell:
         options = merged(self.options, *(_nested(key, value) for key, value in setting.items()))
         if isinstance(source, Server):
             reference, stem = source.url, _short_name(source).replace(":", "-")
@@ -135,8 +195,8 @@ class Grid:
             request = request.changed(no_video=True)
         values = [f"{key}={value}" for key, value in setting.items()]
         readable = layout.safe_name("-".join([stem, *values]))[:120]
-        folder = self.out / f"rollout-{readable}-{_identity(request)}"
-        return Cell(request, f"{name} ({', '.join(values)})" if values else name, folder)
+        label = f"{name} ({', '.join(values)})" if values else name
+        return Cell(request.changed(out=None), label, self.out / f"rollout-{readable}", weights)
 
 
 def find_sources(names: Sequence[str], backend: str | None) -> list[Source]:
@@ -172,24 +232,3 @@ def _long_name(source: Source) -> str:
 def _nested(dotted: str, value: Any) -> dict[str, Any]:
     key, _, rest = dotted.partition(".")
     return {key: _nested(rest, value) if rest else value}
-
-
-def _identity(request: Request) -> str:
-    """Other weights, options or code give another folder, so a stale cell is never reused."""
-    if isinstance(request.source, Server):  # Its address says nothing of its weights.
-        return f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
-    config, record = request.config, request.record()
-    files = []
-    if config.policy.statistics and record.path:
-        files.append(Path(record.path).parent / config.policy.statistics)
-    unrelated = {"ckpt", "episodes", "out", "policy", *HOW_NOT_WHAT}
-    parts = [
-        record.sha256,
-        record.label,
-        sorted(record.companions.values()),
-        config.code_hashes(),
-        [sha256_of(file) for file in files if file.is_file()],
-        config.model_dump(mode="json", exclude_defaults=True, exclude=unrelated),
-        config.policy.model_dump(mode="json", exclude_unset=True),
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]

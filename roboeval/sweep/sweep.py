@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.report.page import write_report
-from roboeval.engine.crew import Crew
+from roboeval.engine.workers.pool import Workers
 from roboeval.errors import (
     CheckpointError,
     NoFactoryError,
@@ -19,6 +19,7 @@ from roboeval.errors import (
     TimedOutError,
 )
 from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.store.fingerprint import CODE, MODEL, Fingerprint
 from roboeval.store.run import Run
 from roboeval.sweep.grid import Cell, Grid, Source, first_episodes, names_of
 
@@ -41,8 +42,8 @@ class Sweep:
         failures: What couldn't be evaluated. Each was a warning when it happened.
     """
 
-    def __init__(self, grid: Grid, crew: Crew) -> None:
-        self.grid, self._crew = grid, crew
+    def __init__(self, grid: Grid, workers: Workers) -> None:
+        self.grid, self._workers = grid, workers
         self.runs: dict[Cell, Run] = {}
         self.failures: list[Failure] = []
         self._stored: dict[Cell, Run] = {}
@@ -79,7 +80,7 @@ class Sweep:
         """Put the cell's first `episodes` in `runs`. False if it couldn't be run."""
         with self.carrying_on(cell.request.source, cell.label):
             if cell not in self._stored or len(self._stored[cell].episodes) < episodes:
-                self._stored[cell] = cell.run(self._crew, episodes, raced)
+                self._stored[cell] = cell.run(self._workers, episodes, raced)
             self.runs[cell] = first_episodes(self._stored[cell], episodes)
             return True
         return False
@@ -115,11 +116,11 @@ class Sweep:
         """The error of one checkpoint's first new cell that fails because of its setting."""
         for cell in cells[1:]:
             try:
-                if not cell.is_begun:
-                    cell.check(self._crew)
+                if not cell.may_be_begun:
+                    cell.check(self._workers)
             except RoboevalError as error:
                 if _is_the_checkpoints(error):
-                    cells[0].check(self._crew)  # If this raises too, the checkpoint is at fault.
+                    cells[0].check(self._workers)  # If this raises too, the checkpoint is at fault.
                 return error
         return None
 
@@ -143,12 +144,17 @@ def _is_the_checkpoints(error: RoboevalError) -> bool:
 
 
 def _warn_of_edits(runs: Iterable[Run]) -> None:
-    """Each cell loads the code as it is when its turn comes."""
-    first_seen: dict[tuple[str, ...], dict[str, str]] = {}
+    """Each cell loads the code and the MuJoCo model as they are when its turn comes."""
+    first_seen: dict[str, Fingerprint] = {}
     for run in runs:
         assert run.manifest is not None
-        config, hashes = run.manifest.config, run.manifest.provenance.code_sha256
-        shared = {key: value for key, value in hashes.items() if not key.startswith("ckpt")}
-        if first_seen.setdefault((config["env"], config["policy"]["factory"]), shared) != shared:
-            log.warning("Code was edited during the sweep, so its cells ran different versions.")
-            return
+        config, fingerprint = run.manifest.config, Fingerprint.of(run.manifest)
+        built_from = repr([config["env"], config["env_kwargs"], config["policy"]["factory"]])
+        first = first_seen.setdefault(built_from, fingerprint)
+        for key in first.differences(fingerprint):
+            if key == MODEL or (key.startswith(CODE) and not key.startswith(f"{CODE}.ckpt")):
+                log.warning(
+                    "%s was edited during the sweep, so its cells ran different versions.",
+                    "The MuJoCo model" if key == MODEL else "Code",
+                )
+                return

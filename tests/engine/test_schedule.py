@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from roboeval import RoboevalError, compare, rollout
 from roboeval.demo.task import HOME
-from roboeval.engine.schedule import Schedule, delay_in_steps
+from roboeval.engine.schedule import ChunkSchedule, delay_in_steps
 from tests.support import COUNTER, SLIDER, Scripted, actions, trajectory
 
 ONCE = {"episodes": 1, "no_video": True}
@@ -32,7 +32,7 @@ shapes = st.integers(1, 8).flatmap(
 @given(shapes)
 def test_async_runs_the_newest_chunk_that_has_arrived_at_its_own_time(shape):
     horizon, k, delay = shape
-    for step, ran in enumerate(play(Schedule(k, delay), horizon, 30)):
+    for step, ran in enumerate(play(ChunkSchedule(k, delay), horizon, 30)):
         arrived = [call for call in range(0, step + 1, k) if call + delay <= step < call + horizon]
         assert ran == ((arrived[-1], step - arrived[-1]) if arrived else None)
 
@@ -41,7 +41,7 @@ def test_async_runs_the_newest_chunk_that_has_arrived_at_its_own_time(shape):
 def test_blocking_holds_then_runs_each_chunk_from_its_start(shape):
     horizon, k, delay = shape
     cycles = [[None] * delay + [(n * (k + delay), row) for row in range(k)] for n in range(3)]
-    assert play(Schedule(k, delay, blocking=True), horizon, 3 * (k + delay)) == [
+    assert play(ChunkSchedule(k, delay, blocking=True), horizon, 3 * (k + delay)) == [
         s for c in cycles for s in c
     ]
 
@@ -49,9 +49,9 @@ def test_blocking_holds_then_runs_each_chunk_from_its_start(shape):
 @given(shapes, st.floats(-1, 1), st.booleans())
 def test_ensembling_weights_the_oldest_chunk_first(shape, decay, blocking):
     horizon, k, delay = shape
-    plain = play(Schedule(k, delay, blocking), horizon, 30)
+    plain = play(ChunkSchedule(k, delay, blocking), horizon, 30)
     moved = 0
-    for step, ran in enumerate(play(Schedule(k, delay, blocking, decay), horizon, 30)):
+    for step, ran in enumerate(play(ChunkSchedule(k, delay, blocking, decay), horizon, 30)):
         assert (ran is None) == (plain[step] is None)
         now, flight = (moved, 0) if blocking else (step, delay)
         rows = [now - start for start in range(0, now + 1, k) if flight <= now - start < horizon]

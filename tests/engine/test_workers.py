@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from roboeval import RoboevalError, RolloutConfig, load_run, rollout
-from roboeval.engine.threads import with_counts
+from roboeval.engine.workers.resources import counts_for
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.formats.onnx import OnnxModel
 from roboeval.store.files import atomic
@@ -100,7 +100,7 @@ def test_r8_onnx_runtime_is_capped(seeker, threads):
 
 @pytest.mark.parametrize(("cores", "workers", "each"), [(16, 4, 4), (8, 1, 4), (2, 3, 1)])
 def test_r8_workers_share_the_cores(cores, workers, each):
-    assert with_counts(RolloutConfig(workers=workers), cores).threads == each
+    assert counts_for(RolloutConfig(workers=workers), cores, episodes=100).threads == each
 
 
 def test_a_batch_is_refilled_at_once_and_gives_the_same_episodes():

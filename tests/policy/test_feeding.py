@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboeval import EnvSpec, PolicySpec, RoboevalError, rollout
-from roboeval.engine.schedule import Schedule
+from roboeval.engine.schedule import ChunkSchedule
 from roboeval.policy.base import ModelInfo, Port
 from roboeval.policy.fit import fit_inputs
-from roboeval.policy.inputs import Feeder
+from roboeval.policy.inputs import InputBuilder
 from tests.assets.models import Corners
 from tests.support import COUNTER, ECHO, SLIDER, Scripted, actions, write_onnx
 
@@ -20,12 +20,12 @@ ONCE = {"episodes": 1, "no_video": True}
 
 @given(k=st.integers(1, 6), history=st.integers(1, 9), padding=st.sampled_from(["repeat", "zeros"]))
 def test_history_is_the_last_steps_in_order(k, history, padding):
-    feeder = Feeder(
+    feeder = InputBuilder(
         PolicySpec(inputs={"x": {"state": "t", "history": history, "padding": padding}}),
         EnvSpec(state={"t": (1,)}, action_dim=1, control_hz=1),
         seed=0,
     )
-    schedule = Schedule(k)
+    schedule = ChunkSchedule(k)
     for step in range(20):
         ahead = schedule.steps_to_call(step)
         feeder.push(ahead, {key: np.array([step + 1]) for key in feeder.needs(ahead).keys}, {})

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from roboeval import load_run, rollout
-from roboeval.engine.seeds import Stream, derived_seed
+from roboeval.engine.plan import Stream, derived_seed
 from roboeval.sim.loading import make_env
 from tests.support import ROOT, actions, python, write_yaml
 

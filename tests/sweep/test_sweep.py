@@ -15,6 +15,7 @@ from scipy import integrate
 
 from roboeval import compare, load_run
 from roboeval.analysis.sequential import e_value, survivors
+from roboeval.engine import preflight
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sweep import grid, watch
 from roboeval.sweep.race import round_ends
@@ -267,7 +268,7 @@ def test_a_race_names_no_winner_over_a_checkpoint_that_was_deleted(cli, training
         if len(calls) == 3:
             (training_run / "step2.onnx").unlink()
 
-    before_each_call(monkeypatch, grid, "run_request", delete_the_better)
+    before_each_call(monkeypatch, grid, "prepare", delete_the_better)
     result = cli("sweep", training_run, "--race", "--episodes=100")
     assert result.code == 1
     assert "step1 remains" in result.out
@@ -286,8 +287,8 @@ def watching(cli, training_run, monkeypatch):
     [
         (watch, "checkpoints_under", 2),
         (grid, "make_request", 1),
-        (grid, "_identity", 1),
-        (grid, "run_request", 1),
+        (grid, "prepare", 1),
+        (preflight, "open_policy", 1),
     ],
 )
 def test_watch_carries_on_when_a_checkpoint_is_deleted(watching, monkeypatch, owner, moment, call):
@@ -353,7 +354,7 @@ def test_a_race_loads_a_policy_once_a_round_and_once_in_all_when_repeated(
 ):
     write_onnx("runs/x/step1.onnx", ECHO, SEEK_GOAL)
     command = ["sweep", training_run, "--race", "--round-size=1", "--episodes=18", "--max-steps=2"]
-    calls = count_calls(monkeypatch, grid, "run_request")
+    calls = count_calls(monkeypatch, grid, "prepare")
     first = cli(*command)
     assert [each[0].config.episodes for each in calls[::2]] == [*range(1, 9), 10, 12, 15, 18]
     calls.clear()

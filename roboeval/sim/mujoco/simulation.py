@@ -310,6 +310,13 @@ def simulation_of(env: object) -> Simulation | None:
     return simulation if isinstance(simulation, Simulation) else None
 
 
+def model_hash(env: Env) -> str | None:
+    """The SHA-256 of a new environment's compiled MuJoCo model. None if it holds none."""
+    if simulation := simulation_of(env):
+        return simulation.model_hash()
+    return next((_model_hash(data.model) for data in mujoco_data(env)), None)
+
+
 def start_hash(env: Env) -> str:
     """Identifies the state of an environment that has just been reset."""
     arrays = list(env.read(sorted(env.spec.state)).values())

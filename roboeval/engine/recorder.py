@@ -1,18 +1,16 @@
-"""What an episode leaves behind as it runs, and the verdict on it."""
+"""What an episode leaves behind as it runs, and its outcome."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from roboeval.config.env import EnvSpec
-from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.schedule import delay_in_steps
-from roboeval.engine.smoothness import smoothness
+from roboeval.engine.plan import Plan, Trial
 from roboeval.errors import (
     DivergedError,
     EnvError,
@@ -23,8 +21,9 @@ from roboeval.errors import (
     users_traceback,
 )
 from roboeval.policy.inputs import Frames
-from roboeval.sim.env import Replayable, Snapshot, StepResult, as_flag
+from roboeval.sim.env import Env, Replayable, Snapshot, StepResult, as_flag
 from roboeval.sim.hold import Hold
+from roboeval.sim.mujoco.simulation import check_stable, unwatched_data
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode, write_first_frames
 from roboeval.store.summary import PHASES
@@ -40,42 +39,48 @@ _STATUSES: dict[type[BaseException], Status] = {
 }
 
 
-class Trace:
-    def __init__(self, index: int, config: RolloutConfig, gives_success: bool) -> None:
-        self._gives_success = gives_success
-        self.index, self.seed = index, config.seed + index
-        self._config = config
-        self.hold: Hold | None = None
+class Recorder:
+    """The actions, rewards, states and times of one episode, kept until they are saved.
+
+    Args:
+        after_step: Called after each step, outside every timer.
+    """
+
+    def __init__(self, plan: Plan, trial: Trial, *after_step: Callable[[], None]) -> None:
+        self._trial, self._task = trial, plan.tasks[trial.task]
+        self._success_rule = plan.config.success_rule
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
         self.first_frames: Frames = {}
+        self._after_step = list(after_step)
+        self._hold: Hold | None = None
         self._snapshots: list[Snapshot] = []
         self._snapshot: Callable[[], Snapshot] | None = None
-        self.after_step: list[Callable[[], None]] = []
-        """Whatever films or checks the new state, outside every timer."""
         self._actions: list[np.ndarray] = []
         self._rewards: list[float] = []
         self._successes: list[bool | None] = []
         self._forward: list[bool] = []
         self._times: list[float] = []
 
-    def __len__(self) -> int:
-        return len(self._rewards)
-
-    def record_states(self, env: Replayable) -> None:
-        """Now, and after every step."""
-        self._snapshot = env.snapshot
-        self._snapshots.append(env.snapshot())
+    def begin(self, env: Env, hold: Hold) -> None:
+        """Record the state now and after every step, and watch the physics for divergence."""
+        self._hold = hold
+        if isinstance(env, Replayable):
+            self._snapshot = env.snapshot
+            self._snapshots.append(env.snapshot())
+        for data in unwatched_data(env):
+            self._after_step.append(partial(check_stable, data.warning.number))
 
     def add(
         self, action: np.ndarray, result: StepResult, forward: bool, times: tuple[float, ...]
     ) -> None:
+        """Record one step: `forward` is whether it called the model, `times` its five phases."""
         try:
             reward = float(result.reward)
         except OverflowError:
             reward = math.inf
         if not abs(reward) <= _LARGEST_REWARD:
-            raise DivergedError(f"The reward of step {len(self)} is {reward}.")
+            raise DivergedError(f"The reward of step {len(self._rewards)} is {reward}.")
         self._successes.append(as_flag(result.success))
         self._actions.append(action)
         self._rewards.append(reward)
@@ -83,12 +88,14 @@ class Trace:
         self._times += times
         if self._snapshot:
             self._snapshots.append(self._snapshot())
-        for follow_up in self.after_step:
+        for follow_up in self._after_step:
             follow_up()
 
-    def save(self, folder: Path, env: EnvSpec, failure: BaseException | None) -> Episode:
+    def save(self, folder: Path, failure: BaseException | None) -> Episode:
+        """Write the episode's files into its own `folder`. `failure` is what cut it short."""
+        env = self._task.spec
         trajectory = {
-            "action": np.array(self._actions).reshape(len(self), env.action_size),
+            "action": np.array(self._actions).reshape(len(self._rewards), env.action_size),
             "reward": np.array(self._rewards, float),
             "forward": np.array(self._forward, bool),
         }
@@ -96,31 +103,29 @@ class Trace:
             states = stack_snapshots(self._snapshots)
         except ValueError:
             states, failure = {}, EnvError("A key of the snapshots changed its shape.")
-        delay = delay_in_steps(float(self._config.latency_ms), env.control_hz)
-        boundaries = np.flatnonzero(trajectory["forward"])[1:] + delay
+        boundaries = np.flatnonzero(trajectory["forward"])[1:] + self._task.delay_steps
         motion = smoothness(trajectory["action"][:, : env.action_dim], boundaries, env.control_hz)
-        starved = {"starved_steps": self.hold.steps if self.hold else 0}
-        episode = self._verdict(trajectory, failure).model_copy(update=motion | starved)
+        episode = self._outcome(trajectory, failure).model_copy(update=motion)
         times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
-        if self.first_frames and self.index < _EPISODES_WITH_FRAMES:
+        if self.first_frames and self._trial.number < _EPISODES_WITH_FRAMES:
             frames = {f"{name} {w}x{h}": v for (name, (w, h)), v in self.first_frames.items()}
             write_first_frames(folder, frames)
         write_episode(folder, episode, states | trajectory, times_ms)
         return episode
 
-    def _verdict(self, trajectory: dict[str, np.ndarray], failure: BaseException | None) -> Episode:
+    def _outcome(self, trajectory: dict[str, np.ndarray], failure: BaseException | None) -> Episode:
         status = "ok" if failure is None else _STATUSES.get(type(failure), "error")
-        has_signal = self._gives_success or any(each is not None for each in self._successes)
+        has_signal = self._task.gives_success or any(each is not None for each in self._successes)
         reached = True in self._successes
         at_end = status == "ok" and self._successes[-1:] == [True]
-        success = at_end if self._config.success_rule == "final" else status == "ok" and reached
+        success = at_end if self._success_rule == "final" else status == "ok" and reached
         course = trajectory["action"].tobytes() + trajectory["reward"].tobytes()
         identity = hashlib.sha256(f"{self.start_hash}".encode() + course).hexdigest()[:16]
         return Episode(
-            index=self.index,
-            seed=self.seed,
+            index=self._trial.number,
+            seed=self._trial.seed,
             status=status,
-            num_steps=len(self),
+            num_steps=len(self._rewards),
             success=success if has_signal else None,
             success_step=self._successes.index(True) if reached else None,
             success_at_end=at_end if has_signal else None,
@@ -129,6 +134,7 @@ class Trace:
             reward=sum(self._rewards),
             max_reward=max(self._rewards, default=None),
             trajectory_hash=identity if self.start_hash else None,
+            starved_steps=self._hold.steps if self._hold else 0,
             error=None if failure is None else _describe(failure),
             traceback=storable(users_traceback(failure)) if failure and status == "error" else None,
         )
@@ -139,3 +145,30 @@ def _describe(failure: BaseException) -> str:
     if isinstance(failure, SystemExit):
         return storable(f"The code called sys.exit({failure}).")[:1000]
     return storable(f"{kind}{failure}")[:1000]
+
+
+def smoothness(
+    actions: np.ndarray, boundaries: np.ndarray, control_hz: float
+) -> dict[str, float | None]:
+    """How abruptly the commanded actions change, as the keys of `Episode` that say so.
+
+    Args:
+        actions: [steps, continuous values]
+        boundaries: The first step of each new chunk.
+    """
+    with np.errstate(all="ignore"):
+        actions = actions.astype(float)
+        jerks = np.linalg.norm(np.diff(actions, n=3, axis=0), axis=1) * control_hz**3
+        jumps = np.linalg.norm(np.diff(actions, axis=0), axis=1)
+        at_boundary = np.isin(np.arange(1, len(actions)), boundaries)
+        square = _mean(jerks**2)
+    found = {
+        "jerk": square and math.sqrt(square),
+        "boundary_jump": _mean(jumps[at_boundary]),
+        "inner_jump": _mean(jumps[~at_boundary]),
+    }
+    return found if actions.size else dict.fromkeys(found)
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) and np.isfinite(values.sum()) else None

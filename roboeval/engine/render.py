@@ -1,4 +1,4 @@
-"""Filming a finished run again, without its policy."""
+"""Recording more videos of a finished run, without its policy."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from typing import Any
 
 from roboeval.config.base import validated
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine import threads
-from roboeval.engine.filming import Replayer
+from roboeval.engine.plan import trial_at
 from roboeval.engine.preflight import check_cameras
 from roboeval.engine.progress import Progress
-from roboeval.engine.relocation import stored_config
+from roboeval.engine.request import stored_config
+from roboeval.engine.videos import Replayer
+from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import ConfigError, EnvError, RunFolderError
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.mujoco.simulation import simulation_of
+from roboeval.sim.suite import tasks_of
 from roboeval.store import layout
 from roboeval.store.lock import writing
 from roboeval.store.manifest import Manifest
 from roboeval.store.reading import load_run
+from roboeval.user_code import file_in, names_a_file
 
 log = logging.getLogger(__name__)
 
@@ -28,37 +31,41 @@ log = logging.getLogger(__name__)
 def render_run(
     path: Path, options: dict[str, Any], indices: list[int] | None, overwrite: bool
 ) -> list[Path]:
-    """Film `options["camera"]` for these episodes, or all, and return the new files."""
+    """Record `options["camera"]` for these episodes, or all, and return the new files."""
     run = load_run(path)
     if run.manifest is None or not (run.path / layout.MANIFEST).is_file():
         raise RunFolderError(
-            f"{path} can't be filmed. Give a run folder that roboeval wrote, outside any archive."
+            f"{path} can't be rendered. Give a run folder that roboeval wrote, outside any archive."
         )
-    changes = options | {"no_video": False, "control_hz": run.manifest.control_hz}
-    config = validated(RolloutConfig, stored_config(run.manifest, run.path) | changes, "Bad option")
-    if (task := config.code_files.get("env")) and not task.is_file():
-        raise EnvError(f"There is no file {task}. Say where the task is with --env file.py:Class.")
+    stored = stored_config(run.manifest, run.path)
+    config = validated(RolloutConfig, stored | options | {"no_video": False}, "Bad option")
+    [task] = tasks = tasks_of(config)
+    if names_a_file(task.env) and not (file := file_in(task.env)).is_file():
+        raise EnvError(f"There is no file {file}. Say where the task is with --env file.py:Class.")
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:
         raise ConfigError(f"{run.path} has no episode {min(unknown)}.")
-    episodes = [each for each in run.episodes if not indices or each.index in indices]
-    log.info("loading the environment %s", config.env)
+    chosen = [each.index for each in run.episodes if not indices or each.index in indices]
+    log.info("loading the environment %s", task.env)
     with (
         writing(run.path),
-        threads.capped(threads.usable_cores()),
-        closing(Replayer(config)) as replayer,
-        closing(Progress(0, len(episodes))) as progress,
+        closing(Replayer(config, usable_cores())) as replayer,
+        closing(Progress(0, len(chosen))) as progress,
     ):
-        _check_replayable(replayer.env, run.manifest)
-        check_cameras(config.camera, replayer.env.spec)
+        env = replayer.env_for(task)
+        _check_replayable(env, run.manifest)
+        check_cameras(config.camera, env.spec)
         written = []
-        for episode in episodes:
-            folder = run.path / layout.episode_name(episode.index)
+        for index in chosen:
+            folder, trial = (
+                run.path / layout.episode_name(index),
+                trial_at(index, tasks, config.seed),
+            )
             files = {camera: folder / layout.video_name(camera) for camera in config.camera}
             cameras = [camera for camera, file in files.items() if overwrite or not file.exists()]
             if cameras:
-                replayer.film(folder, config.seed + episode.index, cameras)
+                replayer.record(task, trial, run.path, cameras, run.manifest.control_hz)
                 written += [files[camera] for camera in cameras if files[camera].exists()]
-                progress.video_done(episode.index)
+                progress.videos_done([trial])
     if not written:
         raise RunFolderError("Those videos are already there. Pass --overwrite to replace them.")
     return written
@@ -67,7 +74,7 @@ def render_run(
 def _check_replayable(env: Env, manifest: Manifest) -> None:
     if not isinstance(env, Replayable):
         raise EnvError(
-            "This environment has no snapshots, so it can only be filmed as it runs. "
+            "This environment has no snapshots, so its videos can only be recorded as it runs. "
             "Run the rollout again with --camera."
         )
     simulation = simulation_of(env)

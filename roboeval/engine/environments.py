@@ -1,0 +1,138 @@
+"""Opening, resetting and closing the user's environments, in a process that may be the user's."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager
+
+import numpy as np
+
+from roboeval.engine.plan import TaskPlan, Trial
+from roboeval.errors import ConfigError, RoboevalError
+from roboeval.policy.inputs import View
+from roboeval.sim.env import Env, StepResult
+from roboeval.sim.loading import check_frames, make_env
+from roboeval.sim.mujoco import gl
+from roboeval.sim.mujoco.simulation import model_hash, reset_env, start_hash
+from roboeval.sim.suite import Task
+from roboeval.user_code import keeping_search_path, users_code
+
+log = logging.getLogger(__name__)
+
+_THUMBNAIL = (32, 32)
+
+
+class Environments:
+    """The environments of one process: no more than are in use at once, and the last one used.
+
+    Attributes:
+        views: The cameras and sizes that the policy reads.
+        model_hashes: That of each task's MuJoCo model, as it was last opened here.
+    """
+
+    def __init__(self) -> None:
+        self.views: Sequence[View] = ()
+        self.model_hashes: dict[str, str | None] = {}
+        self._open: list[Env] = []
+        self._idle: list[tuple[str, Env]] = []
+
+    def open(self, task: Task) -> Env:
+        """Make a new environment, in place of one that is idle."""
+        if self._idle:
+            self._close(self._idle.pop(0)[1])
+        env = make_env(task.env, task.env_kwargs)
+        self._open.append(env)
+        self.model_hashes[task.name] = model_hash(env)
+        return env
+
+    def put_back(self, task: Task, env: Env) -> None:
+        """Keep an environment for the task's next episode."""
+        self._idle.append((task.name, env))
+
+    @contextmanager
+    def borrowed(self, plan: TaskPlan) -> Iterator[Env]:
+        """An environment of a planned task, for the length of one episode."""
+        own = [at for at, (name, _) in enumerate(self._idle) if name == plan.task.name]
+        env = self._idle.pop(own[-1])[1] if own else self._open_as_planned(plan)
+        yield env
+        self.put_back(plan.task, env)
+
+    def close(self) -> None:
+        self._idle.clear()
+        while self._open:
+            self._close(self._open[-1])
+
+    def _open_as_planned(self, plan: TaskPlan) -> Env:
+        env = self.open(plan.task)
+        found = self.model_hashes[plan.task.name]
+        if plan.model_hash not in (None, found):
+            # A model that is built at random differs from its own twin, and then shows nothing.
+            with opened(plan.task) as twin:
+                if model_hash(twin) == found:
+                    raise ConfigError(
+                        f"The MuJoCo model of {plan.task.name} has changed since the run began."
+                    )
+        check_frames(env, self.views)
+        return env
+
+    def _close(self, env: Env) -> None:
+        self._open = [each for each in self._open if each is not env]
+        _close(env)
+
+
+@contextmanager
+def opened(task: Task) -> Iterator[Env]:
+    """A new environment, which is closed afterwards."""
+    env = make_env(task.env, task.env_kwargs)
+    try:
+        yield env
+    finally:
+        _close(env)
+
+
+def _close(env: Env) -> None:
+    try:
+        with users_code("Closing the environment"):
+            env.close()
+    except RoboevalError as error:  # The results still stand.
+        log.warning("%s", error)
+
+
+def start_trial(env: Env, trial: Trial) -> StepResult:
+    """Reset an environment to a trial's start."""
+    return reset_env(env, trial.seed)
+
+
+def hash_of_start(env: Env, in_pixels: bool) -> str:
+    """What identifies the start of an environment that has just been reset.
+
+    Args:
+        in_pixels: Whether to count a small frame from each camera, besides the state.
+    """
+    state = start_hash(env)
+    if not in_pixels:
+        return state
+    digest, spec = hashlib.sha256(state.encode()), env.spec
+    for camera in spec.cameras:
+        frame = env.render(camera, spec.camera_sizes.get(camera, _THUMBNAIL))
+        digest.update(np.asarray(frame).tobytes())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def leaving_as_found() -> Iterator[None]:
+    """Put back the working folder, `sys.path`, the OpenGL context and the global generators."""
+    with ExitStack() as undo:
+        undo.enter_context(chdir(os.getcwd()))
+        undo.enter_context(keeping_search_path())
+        undo.enter_context(gl.keeping_context())
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):  # An environment may use it, whatever the policy.
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield

@@ -1,0 +1,128 @@
+"""Running episodes in this process, with a loaded model and open environments."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from roboeval.engine.environments import Environments, hash_of_start, start_trial
+from roboeval.engine.episode import Reply, run_steps
+from roboeval.engine.plan import Plan, Stream, Trial, derived_seed, seed_globals
+from roboeval.engine.recorder import Recorder
+from roboeval.engine.repeatability import Opening, check_repeatable
+from roboeval.engine.videos import LiveVideo
+from roboeval.policy.base import Arrays, Model
+from roboeval.sim.env import as_flag
+from roboeval.store import layout
+from roboeval.store.episode import Episode
+
+_Running = Generator[Arrays, Reply, Episode]
+"""An episode under way: it yields the model's inputs, is sent the reply, and returns its result."""
+
+
+class Evaluator:
+    """A plan's model and environments, loaded and ready for any of its trials.
+
+    Args:
+        cleanup: Closes them, and leaves the process as it was found.
+    """
+
+    def __init__(self, plan: Plan, model: Model, envs: Environments, cleanup: ExitStack) -> None:
+        self.plan, self.model, self.envs = plan, model, envs
+        self._cleanup = cleanup
+
+    def run(self, trials: Sequence[Trial], folder: Path) -> Generator[Episode, None, None]:
+        """Run the trials, and yield each episode once it is saved in the run's `folder`.
+
+        Up to `batch_size` are under way at once, and share each model call. One that ends makes
+        room for the next before the next call.
+        """
+        unstarted, batch_size = deque(trials), self.plan.config.batch_size
+        waiting: dict[_Running, Arrays] = {}
+        try:
+            while unstarted or waiting:
+                if unstarted and len(waiting) < batch_size:
+                    episode = self._episode(unstarted.popleft(), folder)
+                    if result := _advance(episode, None, waiting):
+                        yield result
+                    continue
+                replies = serve(self.model, list(waiting.values()))
+                for episode, reply in zip(list(waiting), replies, strict=True):
+                    if result := _advance(episode, reply, waiting):
+                        yield result
+        finally:
+            with ExitStack() as closing_all:
+                for episode in waiting:
+                    closing_all.callback(episode.close)
+
+    def check_repeatable(self, recorded: Sequence[Opening]) -> list[str]:
+        """Step through the start of one task's finished episodes again, and return any warnings."""
+        task = self.plan.tasks[recorded[0].trial.task]
+        with self.envs.borrowed(task) as env:
+            return check_repeatable(env, task, recorded)
+
+    def close(self) -> None:
+        """Release the model and the environments. Closing twice does no harm."""
+        self._cleanup.close()
+        vars(self).pop("model", None)
+
+    def _episode(self, trial: Trial, run_folder: Path) -> _Running:
+        task = self.plan.tasks[trial.task]
+        with self.envs.borrowed(task) as env:
+            folder = layout.fresh_episode_folder(run_folder, trial.number)
+            with closing(LiveVideo(env, folder, task, self.plan.config)) as video:
+                recorder, failure = Recorder(self.plan, trial, video.after_step), None
+                try:
+                    seed_globals(trial.seed)
+                    self.model.reset(derived_seed(trial.seed, Stream.POLICY))
+                    at_reset = start_trial(env, trial)
+                    recorder.success_at_reset = as_flag(getattr(at_reset, "success", None))
+                    recorder.start_hash = hash_of_start(env, task.starts_in_pixels)
+                    yield from run_steps(env, self.plan, trial, recorder)
+                except (Exception, SystemExit) as error:  # The episode's status; the run goes on.
+                    failure = error
+                video.finish()
+                episode = recorder.save(folder, failure)
+                video.raise_any_failure()
+        return episode
+
+
+def _advance(
+    episode: _Running, reply: Reply | BaseException | None, waiting: dict[_Running, Arrays]
+) -> Episode | None:
+    """Run an episode up to its next model call, or to its end, and then return its result."""
+    try:
+        if reply is None:
+            waiting[episode] = next(episode)
+        elif isinstance(reply, BaseException):
+            waiting[episode] = episode.throw(reply)
+        else:
+            waiting[episode] = episode.send(reply)
+    except StopIteration as end:
+        waiting.pop(episode, None)
+        return end.value  # type: ignore[no-any-return]
+    return None
+
+
+def serve(model: Model, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
+    """Answer some episodes' inputs in one model call, and charge each an equal share of its time.
+
+    If the call fails, each is tried alone, so that an error goes to the episode that caused it.
+    """
+    count, started = len(requests), time.perf_counter()
+    try:
+        inputs = requests[0]
+        if count > 1:
+            inputs = {name: np.concatenate([each[name] for each in requests]) for name in inputs}
+        on_device = model.to_device(inputs)
+        moved = time.perf_counter()
+        outputs = model.predict(on_device)
+    except (Exception, SystemExit) as error:
+        return [error] if count == 1 else [serve(model, [alone])[0] for alone in requests]
+    transfer_s, inference_s = (moved - started) / count, (time.perf_counter() - moved) / count
+    return [Reply(outputs, at, transfer_s, inference_s) for at in range(count)]

@@ -1,0 +1,173 @@
+"""The folder of a run that is under way, and its `run.json`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from roboeval.engine.plan import Plan
+from roboeval.engine.preflight import Prepared
+from roboeval.engine.request import results_folder
+from roboeval.engine.resume import check_same_run
+from roboeval.engine.workers.resources import video_workers
+from roboeval.errors import RoboevalError, RunFailedError
+from roboeval.store import layout
+from roboeval.store.files import write_record
+from roboeval.store.fingerprint import Fingerprint
+from roboeval.store.lock import writing
+from roboeval.store.manifest import Manifest, Provenance, RunStatus, read_manifest
+from roboeval.store.run import Run
+from roboeval.store.score import Score, score_warnings
+from roboeval.store.writer import conclude
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """A run's folder, and the manifest that it will be left with.
+
+    Attributes:
+        run: The results, once the folder has been concluded.
+    """
+
+    run: Run
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Add the wall time of the block to that of a stage of the run."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._add_times({stage: time.perf_counter() - started})
+
+    def warn(self, *warnings: str) -> None:
+        """Show warnings, and keep them in the manifest."""
+        for warning in warnings:
+            log.warning("%s", warning)
+        self._update(warnings=[*self.manifest.warnings, *warnings])
+
+    def note_nodes(self, theirs: Provenance | None) -> None:
+        """Record the node of a cluster that ran the episodes, if one did, and not this machine."""
+        if theirs is None:
+            return
+        ours = self.manifest.provenance
+        if ours.model_hash not in (None, theirs.model_hash):
+            self.warn("The nodes' MuJoCo model or version isn't this machine's.")
+        own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
+        unknown = {} if ours.model_hash else {"model_hash": None}
+        self._update(provenance=theirs.model_copy(update=own | unknown))
+        self.manifest = _fingerprinted(self.manifest)
+
+    def continue_from(self, before: Manifest) -> None:
+        """Take over from an earlier go at the same run, or refuse if it is another."""
+        warnings = check_same_run(before, self.manifest)
+        name = before.checkpoint.model_dump(include={"label", "step"})  # Its folder may have moved.
+        self._add_times(before.wall_time_s)
+        self._update(
+            checkpoint=self.manifest.checkpoint.model_copy(update=name),
+            started_at=before.started_at,
+            raced=before.raced or self.manifest.raced,
+            warnings=before.warnings,
+        )
+        self.warn(*warnings)
+
+    def conclude(self, status: RunStatus) -> None:
+        """Summarise the episodes that are on disk."""
+        self._update(status=status)
+        first_camera = next(iter(self.manifest.config["camera"]), None)
+        self.run = conclude(self.path, self.manifest, first_camera)
+
+    def _add_times(self, seconds: Mapping[str, float]) -> None:
+        totals = Counter(self.manifest.wall_time_s)
+        totals.update(seconds)
+        self._update(wall_time_s=dict(totals))
+
+    def _update(self, **fields: Any) -> None:
+        self.manifest = self.manifest.model_copy(update=fields)
+
+
+@contextmanager
+def open_run_folder(prepared: Prepared) -> Iterator[RunFolder]:
+    """A new folder, or the one to resume. No other process can write to it during the block.
+
+    It is concluded however the block ends, and a failure then says how to finish the run.
+    """
+    plan, manifest = prepared.plan, new_manifest(prepared)
+    resumed = plan.config.resume
+    path = (
+        Path(os.path.abspath(plan.request.home / resumed)) if resumed else _create(plan, manifest)
+    )
+    with writing(path):
+        folder = RunFolder(path, manifest)
+        if resumed:
+            folder.continue_from(read_manifest(path))
+        write_record(path / layout.MANIFEST, folder.manifest)
+        status: RunStatus = "failed"
+        try:
+            try:
+                yield folder
+                status = "finished"
+            except KeyboardInterrupt:
+                status = "interrupted"
+                log.warning("Interrupted. %s", _what_is_left(plan, path))
+                raise
+            finally:
+                folder.conclude(status)
+        except RoboevalError as error:
+            raise RunFailedError(f"{error}\n{_what_is_left(plan, path)}") from error
+    for warning in score_warnings(folder.run.episodes):
+        log.warning("%s", warning)
+
+
+def new_manifest(prepared: Prepared) -> Manifest:
+    """The `run.json` of a plan, before any episode."""
+    plan = prepared.plan
+    beside_loop = {"other_workers": plan.workers - 1, "video_workers": video_workers(plan)}
+    manifest = Manifest(
+        status="running",
+        started_at=datetime.now().astimezone(),
+        checkpoint=plan.checkpoint,
+        config=plan.as_config().model_dump(mode="json", exclude={"out", "resume"}),
+        control_hz=plan.tasks[0].spec.control_hz,
+        provenance=prepared.provenance.model_copy(update={"beside_loop": beside_loop}),
+        timing_method="batched" if plan.config.batch_size > 1 else "on-demand",
+        raced=plan.request.raced,
+        score=Score.of([]),
+        wall_time_s=dict(prepared.seconds),
+        warnings=list(prepared.warnings),
+    )
+    return _fingerprinted(manifest)
+
+
+def _fingerprinted(manifest: Manifest) -> Manifest:
+    return manifest.model_copy(update={"fingerprint": Fingerprint.of(manifest).digest})
+
+
+def _create(plan: Plan, manifest: Manifest) -> Path:
+    home = plan.request.home
+    if plan.config.out:
+        return layout.create_folder(home / plan.config.out, exact=True)
+    label, cameras = plan.checkpoint.label.removeprefix("demo:"), plan.tasks[0].cameras
+    name = layout.run_name(label, cameras, plan.config.episodes, manifest.started_at)
+    return layout.create_folder(
+        home / results_folder(plan.request.source, home) / name, exact=False
+    )
+
+
+def _what_is_left(plan: Plan, folder: Path) -> str:
+    kept = f"The finished episodes are in {folder}."
+    if plan.request.is_live:
+        return kept
+    return f"{kept} Finish the run with: roboeval rollout --resume {shlex.quote(str(folder))}"

@@ -1,0 +1,160 @@
+"""The plan of a run, with nothing left open, and the trials that it consists of."""
+
+from __future__ import annotations
+
+import random
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.request import Request
+from roboeval.sim.hold import HoldKind
+from roboeval.sim.suite import Task
+from roboeval.store.manifest import CheckpointRecord
+
+
+class Trial(NamedTuple):
+    """What one episode is to be.
+
+    Args:
+        number: The episode's index in the run, which names its folder.
+        task: The position of its task among the run's.
+    """
+
+    number: int
+    task: int
+    seed: int
+
+
+def trial_at(index: int, tasks: Sequence[Task], first_seed: int) -> Trial:
+    """The trial of a run's episode. Episodes go in rounds over the tasks, a seed for each round."""
+    repetition, task = divmod(index, len(tasks))
+    return Trial(index, task, first_seed + repetition)
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    """A task, with what was measured of its environment and settled for it.
+
+    Args:
+        spec: The environment's, with the control rate that the run goes by.
+        delay_steps: The latency, in this task's control steps.
+        hold: What a step without an action does.
+        cameras: The cameras to record.
+        gives_success: Whether it reported success or failure during the warm-up.
+        replayable: Whether its videos can be drawn afterwards, from snapshots.
+        drawn_by_us: Whether roboeval's renderer draws its frames.
+        starts_in_pixels: Whether starts that have the same state can look different.
+        model_hash: Of its compiled MuJoCo model, if it has one that is the same each time.
+    """
+
+    task: Task
+    spec: EnvSpec
+    max_steps: int
+    delay_steps: int
+    hold: HoldKind | None
+    cameras: tuple[str, ...]
+    gives_success: bool
+    replayable: bool
+    drawn_by_us: bool
+    starts_in_pixels: bool = False
+    model_hash: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request with nothing left open. It is all that a worker needs to know of a run.
+
+    Args:
+        request: What was asked. Each option that it may leave open has a field here or in `tasks`.
+        checkpoint: The hashes of the files from which the model was loaded.
+        code: The hash of each of the user's Python files, as it was loaded.
+        spec: The policy's spec, fitted to the tasks.
+        action_steps: Actions taken from each chunk before the next model call (k).
+        workers: The number of processes that run episodes.
+        threads: For each library in each of them.
+        device: Where they load the model.
+        token: Tells one plan from another after both have been sent to a worker.
+    """
+
+    request: Request
+    checkpoint: CheckpointRecord
+    code: dict[Path, str | None]
+    spec: PolicySpec
+    tasks: tuple[TaskPlan, ...]
+    action_steps: int
+    latency_ms: float
+    ensemble_decay: float | None
+    workers: int
+    threads: int
+    device: str
+    token: str = field(default_factory=secrets.token_hex)
+
+    @property
+    def config(self) -> RolloutConfig:
+        """The options as they were asked for."""
+        return self.request.config
+
+    @property
+    def uses_workers(self) -> bool:
+        """Whether episodes run outside this process."""
+        return bool(self.workers > 1 or self.config.episode_timeout or self.config.ray)
+
+    def trials(self) -> list[Trial]:
+        """Every trial, a task's together, so that few environments have to be open."""
+        tasks, config = [each.task for each in self.tasks], self.config
+        trials = (trial_at(i, tasks, config.seed) for i in range(config.episodes * len(tasks)))
+        return sorted(trials, key=lambda trial: trial.task)
+
+    def as_config(self) -> RolloutConfig:
+        """The config that repeats this run, whatever the defaults are on another day."""
+        [only] = self.tasks
+        settled = {
+            "env": only.task.env,
+            "max_steps": only.max_steps,
+            "control_hz": only.spec.control_hz,
+            "hold": only.hold,
+            "camera": only.cameras,
+            "policy": self.spec,
+            "deterministic": self.spec.action.deterministic is True,
+            "stochastic": self.spec.action.deterministic is False,
+            "action_steps": self.action_steps,
+            "latency_ms": self.latency_ms,
+            "ensemble_decay": self.ensemble_decay,
+            "workers": self.workers,
+            "threads": self.threads,
+        }
+        return self.config.model_copy(update=settled)
+
+
+class Stream(IntEnum):
+    """The streams of randomness that a trial's seed gives rise to.
+
+    The numbers are part of every stored result, so they never change.
+    """
+
+    POLICY = 1
+    GLOBALS = 2
+    INPUT_NOISE = 3
+    SAMPLING = 4
+    PERTURBATION = 5
+
+
+def derived_seed(seed: int, stream: Stream) -> int:
+    """The seed of one stream. It is independent of the environment's `default_rng(seed)`."""
+    return int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0] >> 1)
+
+
+def seed_globals(seed: int) -> None:
+    """Seed `random` and `np.random`, so that code using them doesn't depend on the last episode."""
+    derived = derived_seed(seed, Stream.GLOBALS)
+    random.seed(derived)
+    np.random.seed(derived)

@@ -1,0 +1,94 @@
+"""One whole run, from the request to the finished folder."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Protocol
+
+from roboeval.config.layers import ConfigSource
+from roboeval.engine.folder import RunFolder, open_run_folder
+from roboeval.engine.plan import Trial
+from roboeval.engine.preflight import Prepared, prepare
+from roboeval.engine.progress import Progress
+from roboeval.engine.repeatability import Opening, openings
+from roboeval.engine.request import make_request
+from roboeval.engine.resume import remaining
+from roboeval.engine.videos import VideoQueue
+from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.resources import video_workers
+from roboeval.policy.cuda import release_cached_memory
+from roboeval.store.episode import Episode
+from roboeval.store.run import Run
+
+
+class Executor(Protocol):
+    """What runs a plan's episodes: an `Evaluator` in this process, or a `WorkerPool` of them."""
+
+    def run(self, trials: Sequence[Trial], folder: Path) -> Generator[Episode, None, None]:
+        """Run the trials, and yield each episode once it is saved in the run's `folder`."""
+
+    def check_repeatable(self, recorded: Sequence[Opening]) -> list[str]:
+        """Step through the start of finished episodes again, and return any warnings."""
+
+
+def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any) -> Run:
+    """Evaluate a policy, write a run folder and return the results.
+
+    Args:
+        ckpt: a checkpoint's name or path, a live `nn.Module`, or a `Policy`.
+        config: a YAML file, a mapping or a `RolloutConfig`.
+        options: keys of `RolloutConfig`, such as `episodes=20`. They win over `config`.
+
+    An episode that fails is part of the results. Bad input raises a `RoboevalError` before any
+    folder is made.
+    """
+    request = make_request(ckpt, config, options)
+    with Workers() as workers, prepare(request, workers.cores(request.config)) as prepared:
+        return carry_out(prepared, workers)
+
+
+def carry_out(prepared: Prepared, workers: Workers) -> Run:
+    """Open the run's folder, run the episodes and record the videos that it lacks, and summarise.
+
+    However the run ends, the folder is left with a summary of the episodes that it holds.
+    """
+    with open_run_folder(prepared) as folder:
+        try:
+            _fill(folder, prepared, workers)
+        except BaseException:
+            workers.end()  # Nothing may write to the folder while it is summarised.
+            raise
+        finally:
+            folder.note_nodes(workers.node_provenance)
+    return folder.run
+
+
+def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
+    plan = prepared.plan
+    trials, lacking_video = remaining(plan, folder.path)
+
+    executor: Executor = prepared.evaluator
+    pool = None
+    if plan.uses_workers:
+        prepared.evaluator.close()  # Each worker loads its own, and needs the memory.
+        release_cached_memory()
+        executor = pool = workers.pool(plan, plan.workers)
+    elif spare := video_workers(plan):
+        pool = workers.pool(plan, spare)
+
+    videos = VideoQueue(plan, folder.path, pool)
+    videos.add(lacking_video)
+    with closing(Progress(len(trials), videos.count_with(trials))) as progress:
+        by_index, episodes = {trial.number: trial for trial in trials}, []
+        with folder.timing("episodes"), closing(executor.run(trials, folder.path)) as running:
+            for episode in running:
+                episodes.append(episode)
+                progress.episode_done(episode)
+                videos.add([by_index[episode.index]] if episode.num_steps else [])
+                progress.videos_done(videos.done())
+            for recorded in openings(plan, folder.path, episodes):
+                folder.warn(*executor.check_repeatable(recorded))
+        with folder.timing("video"), closing(videos.finish()) as finishing:
+            progress.videos_done(finishing)

@@ -1,0 +1,120 @@
+"""Workers on this machine."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+from loky import ProcessPoolExecutor
+
+from roboeval.engine.plan import Plan
+from roboeval.engine.process import keep_freed_memory, survive_closed_streams
+from roboeval.engine.workers.jobs import Job, JobRunner, Kind, LostWorkerError
+from roboeval.engine.workers.resources import thread_caps
+from roboeval.policy.cuda import gpu_count
+
+_PR_SET_PDEATHSIG = 1
+
+
+class LocalWorker:
+    """A loky pool of one. Unlike `multiprocessing`, loky doesn't import the user's script again.
+
+    Args:
+        number: Its place among the workers, which chooses its GPU.
+    """
+
+    attempts = 1  # A crash here would only repeat, since an episode is a function of its seed.
+
+    def __init__(self, number: int, threads: int) -> None:
+        self._number, self._threads = number, threads
+        self._executor: ProcessPoolExecutor | None = None
+
+    def load(self, plan: Plan, kind: Kind, task: int) -> Future[Any]:
+        if plan.device == "cuda" and gpu_count() > 1:
+            plan = dataclasses.replace(plan, device=f"cuda:{self._number % gpu_count()}")
+        return self._submit(_load, plan, kind, task)
+
+    def do(self, job: Job) -> Future[Any]:
+        return self._submit(_do, job)
+
+    def result(self, future: Future[Any]) -> Any:
+        try:
+            return future.result()
+        except BrokenExecutor as error:
+            codes = str(error).rpartition("workers are ")[2].partition("\n")[0].strip("{}. ")
+            raise LostWorkerError(codes if len(codes) < 40 else "cause unknown") from None
+
+    def kill(self) -> None:
+        if self._executor:
+            with _undisturbed():
+                self._executor.shutdown(kill_workers=True)
+                self._executor = None
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        with _undisturbed():
+            self._executor = self._executor or ProcessPoolExecutor(
+                max_workers=1,
+                initializer=_start,
+                initargs=(os.getpid(),),
+                env=thread_caps(self._threads),
+            )
+            try:
+                return self._executor.submit(function, *arguments)  # type: ignore[no-any-return]
+            except BrokenExecutor as error:  # It died while it was idle.
+                broken: Future[Any] = Future()
+                broken.set_exception(error)
+                return broken
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Put off Ctrl-C. A process that is started meanwhile never sees it, even while importing."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+# The rest runs in the worker's process.
+
+_runner = JobRunner()
+
+
+def _load(plan: Plan, kind: Kind, task: int) -> Any:
+    return _runner.load(plan, kind, task)
+
+
+def _do(job: Job) -> Any:
+    return _runner.do(job)
+
+
+def _start(parent: int) -> None:
+    """Leave Ctrl-C and warnings to the parent, and never outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.getLogger("roboeval").setLevel(logging.ERROR)
+    keep_freed_memory()
+    survive_closed_streams()
+    if sys.platform == "linux":  # This works even if a hung library holds the interpreter.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_exit_without, args=(parent,), daemon=True).start()
+
+
+def _exit_without(parent: int) -> None:
+    while psutil.pid_exists(parent):
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,130 @@
+"""The fingerprint of an evaluation: the bytes that were loaded, and the settings that bear on it.
+
+Resuming, sweeps and `compare` all ask it whether two runs are the same evaluation. It has no list
+of settings: each config field carries its own `Role`. It is derived from `run.json`, so every
+stored run has one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from roboeval.config.base import Role, field_role, validated
+from roboeval.config.rollout import RolloutConfig
+from roboeval.store import layout
+from roboeval.store.manifest import Manifest
+from roboeval.user_code import names_a_file
+
+CHECKPOINT = "checkpoint"
+COMPANIONS = "checkpoint.companions"
+MODEL = "provenance.model_hash"
+CODE = "provenance.code_sha256"
+
+_ROLES_OF_BYTES = {
+    CHECKPOINT: Role.POLICY,
+    MODEL: Role.TASK,
+    f"{CODE}.env": Role.TASK,
+    CODE: Role.POLICY,
+}
+_STATED_ELSEWHERE = ("ckpt", "policy.env", "policy.action_steps", "policy.ensemble_decay")
+"""A file's hash stands for its path, and the spec's defaults have been settled in the config."""
+
+
+def role_of(key: str) -> Role | None:
+    """The role of a dotted key of a run's config or provenance. None for its mere surroundings."""
+    for root, role in _ROLES_OF_BYTES.items():
+        if key == root or key.startswith(f"{root}."):
+            return role
+    return field_role(RolloutConfig, key)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a score was measured on.
+
+    Args:
+        parts: The value of each setting and hash that can change a score, by dotted key.
+        unknown: The parts that the release which stored the run didn't record in full.
+    """
+
+    parts: Mapping[str, Any]
+    unknown: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Fingerprint:
+        """That of a run, whichever release stored it."""
+        # Validating gives the keys that an older release didn't store their defaults.
+        config = validated(RolloutConfig, manifest.config, layout.MANIFEST).model_dump(mode="json")
+        record, provenance = manifest.checkpoint, manifest.provenance
+        parts = dict(_settings(config)) | {
+            "control_hz": manifest.control_hz,
+            CHECKPOINT: record.sha256 or config["ckpt"],  # A server has only its address.
+            COMPANIONS: sorted(record.companions.values()),
+            MODEL: provenance.model_hash,
+            **{f"{CODE}.{key}": sha256 for key, sha256 in sorted(provenance.code_sha256.items())},
+        }
+        unknown = set()
+        if manifest.fingerprint is None:  # Release 1 stored none.
+            unknown = {key for key in (MODEL, COMPANIONS) if not parts[key]}
+            if not config["latency_ms"]:  # It guessed the rate, on which only latency depends.
+                unknown.add("control_hz")
+        return cls(parts, frozenset(unknown))
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 of all the parts."""
+        return hashlib.sha256(json.dumps(_in_order(self.parts)).encode()).hexdigest()
+
+    def differences(self, other: Fingerprint, ignoring: Collection[str] = ()) -> list[str]:
+        """The keys of the parts that are known to differ."""
+        skipped = {*ignoring, *self.unknown, *other.unknown}
+        return [key for key in self._unequal(other) if key not in skipped]
+
+    def unverified(self, other: Fingerprint) -> list[str]:
+        """The keys of the hashes that only one of the two has."""
+        unknown = (self.unknown | other.unknown) & {MODEL, COMPANIONS}
+        return [key for key in self._unequal(other) if key in unknown]
+
+    def describe(self, key: str) -> str:
+        """One of its parts in words, for a message about what has changed since."""
+        if key in (CHECKPOINT, COMPANIONS):
+            return "the checkpoint"
+        if key == MODEL:
+            return "the MuJoCo model or version"
+        if key.startswith(f"{CODE}."):
+            named = key.removeprefix(f"{CODE}.").removesuffix(".imports")
+            imported = key.endswith(".imports")
+            return f"a module that {named} imports" if imported else f"the code of {named}"
+        if key.startswith("policy."):
+            return f"the policy's spec ({key})"
+        return f"{key} was {self.parts.get(key)}"
+
+    def _unequal(self, other: Fingerprint) -> Iterator[str]:
+        for key in {**self.parts, **other.parts}:
+            if _in_order(self.parts.get(key)) != _in_order(other.parts.get(key)):
+                yield key
+
+
+def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    policy = {f"policy.{key}": value for key, value in config["policy"].items()}
+    for key, value in (config | policy).items():
+        role = role_of(key)
+        if key == "policy" or key in _STATED_ELSEWHERE or not (role and role.is_measurement):
+            continue
+        if key.endswith("_kwargs"):  # Arguments go by name, though order counts inside each.
+            value = dict(sorted(value.items()))
+        elif isinstance(value, str) and names_a_file(value):  # Code may move: its hash counts.
+            value = PurePath(value.replace("\\", "/")).name
+        yield key, value
+
+
+def _in_order(value: Any) -> Any:
+    """With mappings as lists of pairs: a model may take its inputs by position."""
+    if isinstance(value, Mapping):
+        return {"pairs": [[key, _in_order(each)] for key, each in value.items()]}
+    return [_in_order(each) for each in value] if isinstance(value, list | tuple) else value
