@@ -62,14 +62,6 @@ class DemoTransfer(MujocoTask):
     def success(self) -> bool:
         return self._stage == 4
 
-    def _advance(self) -> None:
-        # Ending half-way through a substep brings the contacts up to date at no cost. It is right
-        # only for a task that, like this one, sets nothing but controls and reads no forces.
-        model, data = self.model, self.data
-        mujoco.mj_step2(model, data)
-        mujoco.mj_step(model, data, self._substeps - 1)
-        mujoco.mj_step1(model, data)
-
     def _current_stage(self) -> int:
         pairs = self.data.contact.geom
         key = pairs.tobytes(), self._cube_pose.item(2) > _OFF_THE_TABLE_M

@@ -166,7 +166,9 @@ class MujocoTask(ABC):
         if self.__substep_hooks:
             self.__advance_with_hooks(action)
         else:
-            self._advance()
+            mujoco.mj_step(self.model, self.data, self._substeps)
+        # mj_step leaves sites, sensors and contacts one substep behind qpos.
+        mujoco.mj_forward(self.model, self.data)
         self.simulation.check_stable()
         return StepResult(self.reward(), self.success(), self.terminated())
 
@@ -192,15 +194,9 @@ class MujocoTask(ABC):
             for hook in hooks:
                 hook(action)
             mujoco.mj_step(self.model, self.data)
-        mujoco.mj_forward(self.model, self.data)
 
     def _direct_hold(self) -> HoldKind | None:
         return hold_kind(self.model) if self.__acts_directly() else None
-
-    def _advance(self) -> None:
-        mujoco.mj_step(self.model, self.data, self._substeps)
-        # mj_step leaves sites, sensors and contacts one substep behind qpos.
-        mujoco.mj_forward(self.model, self.data)
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
         state = self.observe()
