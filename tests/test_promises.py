@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import shutil
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -112,6 +113,37 @@ def test_format_1_restores_and_replays(cli):
     assert contents("run") == contents(FIXTURES / "run")
     shutil.move("run", "mine")
     assert cli("render", "mine", "--camera", "angle").code == 0
+
+
+def test_a_run_of_format_1_pairs_with_a_new_one():
+    new = roboeval.rollout("demo:step83124", episodes=2, max_steps=1, no_video=True)
+    old = roboeval.load_run(FIXTURES / "run")
+    assert [each.start_hash for each in new.episodes] == [each.start_hash for each in old.episodes]
+
+
+@pytest.fixture
+def walk():
+    """A training run with a sweep and an interrupted run, as release 1 left them."""
+    return shutil.copytree(FIXTURES / "walk", Path("runs/walk"))
+
+
+def test_an_interrupted_run_of_release_1_is_finished_as_it_would_have_been(walk):
+    assert roboeval.load_run(walk / "interrupted").status == "interrupted"
+    run = roboeval.rollout(resume=walk / "interrupted")
+    assert [each.trajectory_hash for each in run.episodes] == [
+        *("da88e04b8f0ba077", "9201a867f550b142"),
+        *("6ec84e25daa3284e", "6fa688ef341d9b21"),  # From release 1's run without an interruption.
+    ]
+    assert (run.status, run.success_rate) == ("finished", 0.5)
+
+
+def test_a_sweep_of_release_1_is_extended_and_not_run_again(cli, walk):
+    cells = sorted(walk.glob("sweep/rollout-*"))
+    timings = [(cell / "ep01/timing.json").read_bytes() for cell in cells]
+    assert cli("sweep", walk, "--vary=max_steps=3,6", "--episodes=3").code == 0
+    assert sorted(walk.glob("sweep/rollout-*")) == cells
+    assert [len(roboeval.load_run(cell).episodes) for cell in cells] == [3, 3]
+    assert [(cell / "ep01/timing.json").read_bytes() for cell in cells] == timings
 
 
 @pytest.mark.parametrize("name", MODELS)
