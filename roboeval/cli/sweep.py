@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,7 +39,7 @@ def sweep_command(
         Option("--out", "-o", metavar="DIR", help="[default: sweep/ beside the checkpoints' runs]"),
     ] = None,
     camera: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A camera to film. [default: none]")
+        list[str] | None, Option(metavar="NAME", help="A camera to record. [default: none]")
     ] = None,
     env: shared.Env = None,
     config: shared.Config = None,
@@ -70,18 +69,14 @@ def sweep_command(
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
     from roboeval.cli.printing import describe_cell, describe_grid, describe_race
-    from roboeval.engine.request import results_folder
-    from roboeval.engine.workers.pool import Workers
-    from roboeval.sweep.grid import Grid, find_sources, parse_axes
+    from roboeval.sweep.grid import find_sources
     from roboeval.sweep.race import run_race
-    from roboeval.sweep.sweep import Sweep
+    from roboeval.sweep.sweep import default_folder, open_sweep
     from roboeval.sweep.watch import Watcher
 
     sources = [] if watch else find_sources(checkpoints, backend)
-    folder = out or (Path(checkpoints[0]) if watch else results_folder(sources[0])) / "sweep"
-    grid = Grid(config, options, parse_axes(vary or []), Path(os.path.abspath(folder)))
-    with Workers() as processes:
-        sweep = Sweep(grid, processes)
+    folder = out or (Path(checkpoints[0], "sweep") if watch else default_folder(sources))
+    with open_sweep(config, options, vary or [], folder) as sweep:
         if watch:
             try:
                 for cell in Watcher(sweep, Path(checkpoints[0]), backend).follow(until_idle):

@@ -42,7 +42,7 @@ _DIGEST_LENGTH = 8
 
 
 def parse_axes(arguments: Sequence[str]) -> dict[str, list[Any]]:
-    """From `latency_ms=0,40` and `perturb.mass=1,2`."""
+    """The values of each config key, from arguments such as `latency_ms=0,40`."""
     axes: dict[str, list[Any]] = {}
     for argument in arguments:
         key, _, text = argument.partition("=")
@@ -171,6 +171,7 @@ class Grid:
     out: Path
 
     def check_size(self, sources: int) -> None:
+        """Refuse a grid that this many checkpoints would make too large."""
         if sources * math.prod(map(len, self.axes.values())) > MAX_CELLS:
             raise ConfigError(f"A sweep can have {MAX_CELLS:,} cells at most.")
 

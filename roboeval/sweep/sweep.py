@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.report.page import write_report
+from roboeval.config.layers import ConfigSource
+from roboeval.engine.request import results_folder
 from roboeval.engine.workers.pool import Workers
 from roboeval.errors import (
     CheckpointError,
@@ -21,7 +24,7 @@ from roboeval.errors import (
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.store.fingerprint import CODE, MODEL, Fingerprint
 from roboeval.store.run import Run
-from roboeval.sweep.grid import Cell, Grid, Source, first_episodes, names_of
+from roboeval.sweep.grid import Cell, Grid, Source, first_episodes, names_of, parse_axes
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +102,12 @@ class Sweep:
             self.failures.append(Failure(source, label, error))
 
     def raise_if_nothing_ran(self) -> None:
+        """Raise the first failure, if there is no result to show."""
         if self.failures and not self.runs:
             raise self.failures[0].error
 
     def write_report(self) -> Path:
+        """Write the HTML report of the cells so far, and return its path."""
         runs = list(self.runs.values())
         comparison = compare_runs(runs, None, [cell.label for cell in self.runs])
         return write_report(runs, comparison, self.grid.out / "report.html")
@@ -123,6 +128,25 @@ class Sweep:
                     cells[0].check(self._workers)  # If this raises too, the checkpoint is at fault.
                 return error
         return None
+
+
+@contextmanager
+def open_sweep(
+    config: ConfigSource, options: Mapping[str, Any], vary: Sequence[str], out: Path
+) -> Iterator[Sweep]:
+    """A sweep that writes into `out`. Its workers end with the block.
+
+    Args:
+        vary: The axes, such as `latency_ms=0,40`.
+    """
+    grid = Grid(config, options, parse_axes(vary), Path(os.path.abspath(out)))
+    with Workers() as workers:
+        yield Sweep(grid, workers)
+
+
+def default_folder(sources: Sequence[Source]) -> Path:
+    """Where a sweep goes if no folder is named: beside the first checkpoint's runs."""
+    return results_folder(sources[0]) / "sweep"
 
 
 @contextmanager
