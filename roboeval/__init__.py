@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from roboeval.policy.base import Policy
     from roboeval.sim.env import Env, StepResult
     from roboeval.sim.mujoco.task import MujocoTask
-    from roboeval.store.reading import load_run
-    from roboeval.store.run import Run
+    from roboeval.store.run import Run, load_run
 
 __all__ = [
     "Env",
@@ -44,7 +43,7 @@ _MODULES = {
     "Run": "store.run",
     "StepResult": "sim.env",
     "compare": "analysis.comparison",
-    "load_run": "store.reading",
+    "load_run": "store.run",
     "rollout": "engine.run",
 }
 

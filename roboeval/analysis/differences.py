@@ -22,6 +22,7 @@ _TIMING_CAUSES = {
 
 
 def settings_of(run: Run) -> dict[str, Any]:
+    """A run's config and provenance by dotted key. Empty if it recorded none."""
     if run.manifest is None:
         return {}
     recorded = run.manifest.model_dump(include={"provenance", "control_hz", "timing_method"})
@@ -35,7 +36,10 @@ def evaluation_of(run: Run) -> dict[str, Any]:
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Runs that recorded nothing have null throughout, which isn't counted as a difference."""
+    """The keys whose values aren't the same in every run, each with its value by run.
+
+    A run that recorded nothing has null throughout, which isn't counted as a difference.
+    """
     known = [each for each in settings if each]
     keys = dict.fromkeys(key for each in known for key in each if key not in _NEVER_THE_SAME)
     return {
@@ -61,7 +65,7 @@ def same_success_signal(a: Run, b: Run) -> bool:
 
 
 def differing_tasks(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    """What other tools' files say of their tasks, if not the same tasks in the same shares."""
+    """The tasks of each run, if other tools' files name different tasks or shares of them."""
     tasks = [run.tasks for run in runs]
     shares = [{name: n / each.total() for name, n in each.items()} for each in tasks if each]
     if all(each == shares[0] for each in shares):
@@ -72,11 +76,12 @@ def differing_tasks(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 
 def task_changes(keys: Iterable[str]) -> list[str]:
-    """Those of the keys that make it another task."""
+    """The keys, among these, whose change makes it another task."""
     return [key for key in keys if key == "tasks" or role_of(key) is Role.TASK]
 
 
 def consequences(differences: Mapping[str, list[Any]]) -> list[str]:
+    """Warnings about the differences that bear on a score or a timing."""
     warnings = []
     if changed := task_changes(differences):
         warnings.append(
@@ -99,6 +104,7 @@ def fixed_factor(value: Any) -> Any:
 
 
 def setting_text(value: Any) -> str:
+    """A setting's value as it appears in a label."""
     value = fixed_factor(value)
     return f"{value:g}" if isinstance(value, float) else str(value)
 

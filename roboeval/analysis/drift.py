@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roboeval.analysis.differences import differing, settings_of, task_changes
-from roboeval.analysis.matching import same_seeds
+from roboeval.analysis.pairs import same_seeds
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_first_frames
@@ -21,7 +21,7 @@ _RENDERING_KEYS = ("provenance.gl_renderer", "provenance.packages.mujoco")
 
 
 class Drift(NamedTuple):
-    """How one frame differs from another, in levels of 255."""
+    """The difference between two frames, in levels of 255."""
 
     overall: float
     """The mean absolute difference."""
@@ -31,7 +31,7 @@ class Drift(NamedTuple):
 
     @classmethod
     def between(cls, a: np.ndarray, b: np.ndarray) -> Drift:
-        """Of two uint8 frames, [height, width, 3]."""
+        """Measure how frame b differs from frame a. Both are uint8 [height, width, 3]."""
         change = b.astype(float) - a
         sums = change
         for axis in (0, 1):
@@ -40,6 +40,7 @@ class Drift(NamedTuple):
 
     @property
     def beyond_rounding(self) -> bool:
+        """Whether it is more than two renderers' rounding explains."""
         return self.overall > _ROUNDING_OVERALL or self.worst_patch > _ROUNDING_IN_A_PATCH
 
     def __str__(self) -> str:
@@ -50,7 +51,7 @@ class Drift(NamedTuple):
 
 
 def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
-    """For each later run, the cameras whose frames aren't those of the first run."""
+    """A warning for each camera of a later run whose frames aren't those of the first run."""
     for run, label in zip(runs[1:], labels[1:], strict=True):
         changed = differing([settings_of(runs[0]), settings_of(run)])
         if any(key.startswith("perturb.") for key in changed):

@@ -20,7 +20,7 @@ _GRID = np.sin(np.linspace(0, np.pi / 2, 101)) ** 2
 
 @dataclass(frozen=True)
 class MarginEvidence:
-    """About the mean of b minus the lowest mean that the margin allows."""
+    """The result of a margin test, about b's mean minus the lowest that the margin allows."""
 
     p_within: float
     p_beyond: float
@@ -33,13 +33,13 @@ class MarginEvidence:
 
     @property
     def within(self) -> bool | None:
-        """None where neither answer is shown."""
+        """Whether b is within the margin. None where neither answer is shown."""
         if self.p_within < ALPHA:
             return True
         return False if self.p_beyond < ALPHA else None
 
     def episodes_needed(self) -> int | None:
-        """Of each run, to get an answer four times in five if the difference stays as seen."""
+        """The episodes of each run that give an answer four times in five, at the slack seen."""
         if abs(self.slack) <= 1e-9 * self.swing:
             return None
         z: float = stats.norm.isf(ALPHA) + stats.norm.ppf(POWER)

@@ -1,9 +1,10 @@
-"""The verdict between two runs, and whether it could have been another."""
+"""Two runs against each other: which episodes pair up, and the verdict on them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,157 @@ import numpy as np
 from roboeval.analysis import margin as margin_tests
 from roboeval.analysis import statistics
 from roboeval.analysis.differences import same_environment
-from roboeval.analysis.matching import any_raced, match
 from roboeval.analysis.results import Comparison, Difference, Metric, Pair, Verdict
-from roboeval.analysis.sequential import ANYTIME_TEST, anytime_p_value
-from roboeval.analysis.statistics import ALPHA, Evidence
+from roboeval.analysis.statistics import (
+    ALPHA,
+    ANYTIME_TEST,
+    Evidence,
+    anytime_p_value,
+    representatives,
+)
+from roboeval.errors import listed
+from roboeval.store.episode import Episode
 from roboeval.store.run import Run
+from roboeval.store.score import distinct
+
+_Partners = list[tuple[Episode, Episode]]
+
+
+class Sides(NamedTuple):
+    """The episodes of run a, and those of run b."""
+
+    a: Sequence[Episode]
+    b: Sequence[Episode]
+
+
+class SoleSuccesses(NamedTuple):
+    """The seeds on which only run a succeeds, and those on which only run b does."""
+
+    a: list[int]
+    b: list[int]
+
+
+class TaskSeed(NamedTuple):
+    """What partners have in common. The task is empty where the runs have only one."""
+
+    task: str
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Match:
+    """The episodes of two runs that are compared: partners in order, if `paired`.
+
+    Identical episodes weigh in the rates, but are no further evidence. Keeping one of each would
+    bias a test wherever copies go with the outcome, as when only a policy's failures vary. So the
+    sample is thinned to as many episodes as are distinct, in a way that keeps its rates.
+    """
+
+    a: Sequence[Episode]
+    b: Sequence[Episode]
+    """Thinned so as to keep the success rates."""
+    with_repeats: Sides
+    paired: bool
+    notes: list[str]
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether any identical episodes were thinned out."""
+        return (len(self.a), len(self.b)) != tuple(map(len, self.with_repeats))
+
+    def values(self, metric: Metric, thinned: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The metric of each episode of a, and of b. Both have shape [episodes]."""
+        sides = self.with_repeats
+        if thinned:
+            sides = _thinned(sides, metric, (len(self.a), len(self.b)), self.paired)
+        return _values(sides.a, metric), _values(sides.b, metric)
+
+    def difference(self, metric: Metric) -> float:
+        """The mean of b minus the mean of a, over all their episodes."""
+        a, b = self.values(metric)
+        return float(b.mean() - a.mean())
+
+    def sole_successes(self, with_repeats: bool = False) -> SoleSuccesses:
+        """The seeds on which only a succeeds, and those on which only b does."""
+        if not self.paired:
+            return SoleSuccesses([], [])
+        sides = self.with_repeats if with_repeats else Sides(self.a, self.b)
+        partners = list(zip(*sides, strict=True))
+        return SoleSuccesses(
+            [a.seed or 0 for a, b in partners if a.success and not b.success],
+            [b.seed or 0 for a, b in partners if b.success and not a.success],
+        )
+
+
+def _values(episodes: Sequence[Episode], metric: Metric) -> np.ndarray:
+    kind = bool if metric == "success" else float
+    return np.array([getattr(episode, metric) or 0 for episode in episodes], kind)
+
+
+def _thinned(sides: Sides, metric: Metric, counts: tuple[int, int], paired: bool) -> Sides:
+    a, b = (_values(side, metric).astype(float) for side in sides)
+    if paired:
+        ranks = np.argsort(np.lexsort((a, b - a)))
+        from_a = from_b = representatives(ranks, counts[0])
+    else:
+        from_a, from_b = representatives(a, counts[0]), representatives(b, counts[1])
+    return Sides([sides.a[at] for at in from_a], [sides.b[at] for at in from_b])
+
+
+def any_raced(*runs: Run) -> bool:
+    """Whether a race decided when any of these runs stopped."""
+    return any(run.manifest and run.manifest.raced for run in runs)
+
+
+def several_tasks(*runs: Run) -> bool:
+    """Whether these runs name more than one task between them."""
+    return len({task for run in runs for task in run.tasks}) > 1
+
+
+def seed_of(episode: Episode, by_task: bool) -> TaskSeed:
+    """An episode's seed, with its task if `by_task`: a benchmark's tasks use the same seeds."""
+    return TaskSeed(getattr(episode, "task", "") if by_task else "", episode.seed)
+
+
+def match(a: Run, b: Run) -> Match:
+    """Pair episodes with the same seed and start, if that keeps at least half of each run."""
+    same_seed = same_seeds(a, b)
+    partners = [(x, y) for x, y in same_seed if x.start_hash == y.start_hash]
+    notes = _moved_starts(same_seed)
+    longest = max(len(a.episodes), len(b.episodes))
+    if not partners or (2 * len(partners) < longest and not any_raced(a, b)):
+        sides = Sides(a.episodes, b.episodes)
+        counts = len(distinct(a.episodes)), len(distinct(b.episodes))
+        return Match(*_thinned(sides, "success", counts, False), sides, False, notes)
+    if len(partners) < longest:
+        notes.append(
+            f"the test uses only the {len(partners)} episodes with the same seed and start"
+        )
+    if not any(x.start_hash for x, _ in partners):
+        notes.append("episodes are paired by seed alone, as their starts weren't recorded")
+    sides = Sides([x for x, _ in partners], [y for _, y in partners])
+    count = _count_distinct(partners)
+    return Match(*_thinned(sides, "success", (count, count), True), sides, True, notes)
+
+
+def same_seeds(a: Run, b: Run) -> _Partners:
+    """The (episode of a, episode of b) pairs that share a task and a seed."""
+    by_task = several_tasks(a, b)
+    others = {seed_of(each, by_task): each for each in b.episodes if each.seed is not None}
+    return [(each, others[key]) for each in a.episodes if (key := seed_of(each, by_task)) in others]
+
+
+def _moved_starts(same_seed: _Partners) -> list[str]:
+    recorded = [(x, y) for x, y in same_seed if x.start_hash and y.start_hash]
+    if seeds := [x.seed for x, y in recorded if x.start_hash != y.start_hash]:
+        return [f"the start states differ on {len(seeds)} shared seeds ({listed(seeds)})"]
+    return []
+
+
+def _count_distinct(partners: _Partners) -> int:
+    return len(
+        {(x.trajectory_hash or at, y.trajectory_hash or at) for at, (x, y) in enumerate(partners)}
+    )
 
 
 def judge(
@@ -26,24 +173,26 @@ def judge(
     Args:
         margin: in points of success, or in percent of the first run's mean reward.
     """
-    contests = [_Contest(runs[0], later, ALPHA / (len(runs) - 1)) for later in runs[1:]]
-    p_values = [contest.evidence.p_value for contest in contests]
+    tests = [_PairTest(runs[0], later, ALPHA / (len(runs) - 1)) for later in runs[1:]]
+    p_values = [test.evidence.p_value for test in tests]
     adjusted = statistics.holm([1.0 if p_value is None else p_value for p_value in p_values])
     pairs, warnings = [], []
-    for contest, p_adjusted, label in zip(contests, adjusted, labels[1:], strict=True):
-        pairs.append(contest.outcome(labels[0], label, p_adjusted, margin))
-        warnings += [f"{labels[0]} and {label}: {note}." for note in contest.match.notes]
+    for test, p_adjusted, label in zip(tests, adjusted, labels[1:], strict=True):
+        pairs.append(test.outcome(labels[0], label, p_adjusted, margin))
+        warnings += [f"{labels[0]} and {label}: {note}." for note in test.match.notes]
     return pairs, warnings
 
 
 class _MarginAnswer(NamedTuple):
+    """Whether b is within the margin, or else what would settle it or why nothing can."""
+
     within: bool | None = None
     episodes_needed: int | None = None
     withheld: str | None = None
 
 
-class _Contest:
-    """The evidence about one pair. `alpha` is the lowest level that Holm's method holds it to."""
+class _PairTest:
+    """The test of one pair of runs. `alpha` is the lowest level that Holm's method holds it to."""
 
     def __init__(self, a: Run, b: Run, alpha: float) -> None:
         self._runs, self._raced, self.match = (a, b), any_raced(a, b), match(a, b)
@@ -181,7 +330,7 @@ def _difference(metric: Metric, found: Evidence) -> Difference:
 
 
 def gate_warnings(comparison: Comparison) -> Iterator[str]:
-    """For each later run that would have passed however badly it had done."""
+    """A warning for each later run that would have passed the gate however badly it had done."""
     for pair in comparison.pairs:
         if pair.verdict != "undecided":
             continue

@@ -13,12 +13,16 @@ Verdict = Literal["a_better", "b_better", "undecided"]
 
 
 class _Origin(Record):
+    """Which run a result is of. It is a base class so that these keys come first."""
+
     label: str
     path: str
     step: int | None
 
 
 class RunResult(Score, _Origin):
+    """One run's column of a comparison: its score, rewards, smoothness and timing."""
+
     success_rule: str | None
     avg_reward: float | None
     avg_max_reward: float | None
@@ -36,7 +40,7 @@ class RunResult(Score, _Origin):
 
 
 class Difference(Record):
-    """b minus a."""
+    """The test of one metric: b's mean minus a's, with its interval and p-value."""
 
     metric: Metric
     test: str
@@ -46,6 +50,8 @@ class Difference(Record):
 
 
 class Pair(Difference):
+    """The verdict on a later run, b, against the first, a."""
+
     a: str
     b: str
     paired: bool
@@ -70,6 +76,8 @@ class Pair(Difference):
 
 
 class Comparison(Record):
+    """The result of `compare`: the runs, the verdicts, and what else differs between them."""
+
     runs: list[RunResult]
     pairs: list[Pair]
     """The first run against each of the others."""

@@ -1,14 +1,16 @@
-"""Is b better than a? Tests, intervals, and how many episodes it would take to know."""
+"""Tests of whether b is better than a: for samples of a fixed size, and for a race's."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from roboeval.store.score import wilson_interval
 
@@ -18,11 +20,14 @@ _FEW = 40
 """Up to this many rewards are tested by permutation. They are often a handful of distinct values,
 for which a t-test on few episodes is far too sure."""
 _DRAWS, _BATCH, _ENOUGH_HITS = 5000, 250, 200
+ANYTIME_TEST = "anytime-valid"
+
+Entrant = TypeVar("Entrant")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """About the mean of b minus the mean of a."""
+    """The result of a test of the mean of b minus the mean of a."""
 
     test: str
     difference: float
@@ -32,7 +37,7 @@ class Evidence:
     """Of the difference that one episode of each gives."""
 
     def episodes_needed(self, alpha: float) -> int | None:
-        """Of each run, to see a difference of this size four times in five."""
+        """The episodes of each run that show a difference of this size four times in five."""
         if math.isclose(self.difference, 0, abs_tol=1e-12):
             return None
         z = stats.norm.isf(alpha / 2) + stats.norm.ppf(POWER)
@@ -42,11 +47,15 @@ class Evidence:
 
 
 def untested(difference: float) -> Evidence:
+    """A difference that no test applies to."""
     return Evidence("none", difference, None, None, 0.0)
 
 
 def paired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
-    """McNemar's exact test, and Newcombe's interval for paired proportions."""
+    """Test paired successes, bool [n] each.
+
+    McNemar's exact test, and Newcombe's interval for paired proportions.
+    """
     gained, lost = int((b & ~a).sum()), int((a & ~b).sum())
     both, neither = int((a & b).sum()), int((~a & ~b).sum())
     p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
@@ -59,6 +68,7 @@ def paired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
 
 
 def unpaired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
+    """Test unpaired successes, bool [n] and [m], with Fisher's test and Newcombe's interval."""
     p_value = stats.fisher_exact([[side.sum(), (~side).sum()] for side in (a, b)]).pvalue
     interval = _newcombe(a, b, correlation=0)
     return Evidence("Fisher", b.mean() - a.mean(), interval, p_value, a.var() + b.var())
@@ -78,7 +88,7 @@ def _newcombe(a: np.ndarray, b: np.ndarray, correlation: float) -> tuple[float, 
 
 
 def paired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidence:
-    """A test of rewards, shape [n] each. `alpha` is the lowest level that p will be held to."""
+    """Test paired rewards, [n] each. `alpha` is the lowest level that p will be held to."""
     changes = b - a
     count, mean = len(changes), changes.mean()
     if count < 2:
@@ -93,7 +103,7 @@ def paired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidenc
 
 
 def unpaired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidence:
-    """Like `paired_reward`, for runs of any two lengths."""
+    """Test unpaired rewards, [n] and [m]. `alpha` is as for `paired_reward`."""
     difference = b.mean() - a.mean()
     if min(len(a), len(b)) < 2:
         return untested(difference)
@@ -188,9 +198,54 @@ def discounted(whole: Evidence, thinned: Evidence) -> Evidence:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false verdict among them stays under alpha."""
+    """The p-values, adjusted so that the chance of any false verdict stays under alpha."""
     adjusted, highest = [1.0] * len(p_values), 0.0
     for rank, position in enumerate(np.argsort(p_values)):
         highest = max(highest, (len(p_values) - rank) * p_values[position])
         adjusted[position] = min(highest, 1.0)
     return adjusted
+
+
+@functools.cache
+def e_value(wins: int, losses: int) -> float:
+    """Evidence that a challenger is better, which may be looked at after every episode.
+
+    Take the seeds on which just one of two policies succeeds. If the challenger is no better, it
+    wins each of those with a probability of at most 1/2. For any theta above 1/2, the ratio
+
+        (2 theta)^wins (2 (1 - theta))^losses
+
+    is then a non-negative supermartingale that starts at 1. So is its uniform average over theta,
+    which is this e-value, and so is an average of those over several challengers. By Ville's
+    inequality, the chance that such a process ever reaches 1 / alpha is at most alpha, however the
+    stopping is decided.
+    """
+    above_half = special.betainc(losses + 1, wins + 1, 0.5)
+    logarithm = (wins + losses + 1) * math.log(2) + special.betaln(wins + 1, losses + 1)
+    return float(math.exp(min(logarithm, 700)) * above_half)
+
+
+def anytime_p_value(wins: int, losses: int) -> float:
+    """A two-sided p-value that is valid wherever the runs were stopped."""
+    return min(2 / (e_value(wins, losses) + e_value(losses, wins)), 1.0)
+
+
+def survivors(
+    alive: Sequence[Entrant],
+    entrants: Collection[Entrant],
+    record: Callable[[Entrant, Entrant], tuple[int, int]],
+) -> list[Entrant]:
+    """The entrants of a race that are alive and not shown to be worse than another.
+
+    The best is dropped with a probability of at most 5%, however many there are. `record(a, b)` is
+    a's wins and losses against b.
+    """
+
+    def evidence_against(one: Entrant) -> float:
+        others = [other for other in entrants if other != one]
+        return sum(e_value(*record(other, one)) for other in others) / max(len(others), 1)
+
+    evidence = [evidence_against(one) for one in alive]
+    return [
+        one for one, e in zip(alive, evidence, strict=True) if e < 1 / ALPHA or e == min(evidence)
+    ]

@@ -22,12 +22,15 @@ _ABSENT = "-"
 
 
 class Table(NamedTuple):
+    """One titled table of a comparison, with its cells as text."""
+
     title: str
     rows: list[list[str]]
     """A name, then a cell for each run."""
 
 
 def tables(comparison: Comparison) -> list[Table]:
+    """The tables of results, timings and other differences, leaving out any that is empty."""
     runs = comparison.runs
     changes = [[key, *map(_setting, values)] for key, values in comparison.differences.items()]
     found = [
@@ -80,12 +83,15 @@ def _with_changes(values: Sequence[float | None], share: bool = False) -> list[s
 
 
 def mean_ms(run: RunResult, group: str, phase: str) -> float | None:
+    """The mean time of one phase over one of `STEP_GROUPS`. None if the run has no timing."""
     return getattr(getattr(run.timing, group), phase).mean if run.timing else None
 
 
 def _timing_rows(runs: list[RunResult], group: str) -> list[list[str]]:
+    if not any(run.timing for run in runs):
+        return []
     rows = []
-    for phase in PHASES if any(run.timing for run in runs) else ():
+    for phase in PHASES:
         first, cells = mean_ms(runs[0], group, phase), []
         for at, run in enumerate(runs):
             mean = mean_ms(run, group, phase)
@@ -109,12 +115,15 @@ def _signed(change: float, share: bool) -> str:
 
 
 class Statement(NamedTuple):
+    """A verdict in words. `kind` is the pair's `verdict`."""
+
     kind: str
     headline: str
     details: list[str]
 
 
 def verdicts(comparison: Comparison) -> list[Statement]:
+    """A statement for each later run against the first."""
     first, *later = comparison.runs
     return [
         _verdict(
@@ -190,6 +199,7 @@ def _evidence(found: Difference) -> str:
 
 
 def as_text(comparison: Comparison) -> str:
+    """The tables and verdicts for a terminal."""
     labels = [printable(run.label) for run in comparison.runs]
     rows: list[Any] = []
     changes = ""
@@ -206,6 +216,7 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
+    """The verdicts, tables and warnings as Markdown."""
     blocks = [
         "\n".join(
             [f"**{_markdown(each.headline)}**\n", *(f"- {_markdown(d)}" for d in each.details)]
@@ -227,7 +238,7 @@ def _markdown(text: str) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """A row for each run, with plain numbers. Its verdict is against the first."""
+    """CSV with a row of plain numbers for each run. Its verdict is against the first."""
     rows = []
     for run, pair in zip(comparison.runs, [None, *comparison.pairs], strict=True):
         row = run.model_dump(exclude={"success_ci95", "statuses", "stages", "timing", "incomplete"})

@@ -44,8 +44,7 @@ def compare_command(
       roboeval compare step20000 step83124 --html report.html
     """
     from roboeval.analysis import tables
-    from roboeval.analysis.comparison import compare_runs, scored_runs
-    from roboeval.analysis.pairs import gate_warnings
+    from roboeval.analysis.comparison import compare_runs, gate, scored_runs
 
     if json + markdown + csv > 1:
         raise ConfigError("Choose one of --json, --markdown and --csv.")
@@ -57,17 +56,18 @@ def compare_command(
         from roboeval.analysis.report.page import write_report
 
         log.info("report  %s", write_report(scored, comparison, html, embed_videos=embed_videos))
-    as_text = tables.as_markdown if markdown else tables.as_csv if csv else tables.as_text
-    print(comparison.model_dump_json(indent=2) if json else as_text(comparison))
-    warnings = list(comparison.warnings)
-    if fail_on_regression and margin is None and not comparison.regressed:
-        warnings += gate_warnings(comparison)
-    for warning in warnings:
+    if json:
+        print(comparison.model_dump_json(indent=2))
+    elif markdown:
+        print(tables.as_markdown(comparison))
+    elif csv:
+        print(tables.as_csv(comparison))
+    else:
+        print(tables.as_text(comparison))
+    outcome = gate(comparison, fail_on_regression)
+    for warning in outcome.warnings:
         log.warning("%s", printable(warning))
-    if fail_on_regression and comparison.regressed:
-        raise Exit(1)
-    if margin is not None and not comparison.within_margin:
-        raise Exit(1)
+    raise Exit(not outcome.passed)
 
 
 def report_command(
@@ -88,10 +88,8 @@ def report_command(
       roboeval report runs/demo
     """
     from roboeval.analysis.comparison import compare_runs, scored_runs
-    from roboeval.analysis.report.page import write_report
+    from roboeval.analysis.report.page import default_page, write_report
 
     runs = scored_runs([run], success_reward, at_least=1)
-    place = Path(run) if Path(run).exists() else runs[0].path
-    place = next(each for each in (place, *place.parents) if each.exists())
-    page = out or (place / "report.html" if place.is_dir() else place.with_suffix(".html"))
+    page = out or default_page(Path(run), runs[0])
     print(write_report(runs, compare_runs(runs, success_reward), page, embed_videos=embed_videos))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from roboeval.errors import RunFolderError, counted, printable
+from roboeval.errors import counted, printable
 
 if TYPE_CHECKING:
     from roboeval.store.run import Run
@@ -28,7 +27,7 @@ def list_command(
     from tabulate import tabulate
 
     from roboeval.config.rollout import RUNS
-    from roboeval.store.reading import readable_runs
+    from roboeval.store.run import readable_runs
 
     folder = folder or RUNS
     runs = sorted(readable_runs(folder), key=lambda run: run.started_at)
@@ -38,7 +37,7 @@ def list_command(
 
 def _row(run: Run) -> dict[str, str]:
     from roboeval.cli.printing import short_path, size_text
-    from roboeval.store.reading import size_of
+    from roboeval.store.run import size_of
 
     config, done = run.manifest.config if run.manifest else {}, len(run.episodes)
     planned, not_ok = config.get("episodes", done), run.score.not_ok
@@ -80,15 +79,9 @@ def archive_command(
       roboeval archive runs/demo --older-than 30 -o old.zip --remove
     """
     from roboeval.cli.printing import size_text
-    from roboeval.store.archive import archive
-    from roboeval.store.reading import load_runs
+    from roboeval.store.archive import archive, runs_to_archive
 
-    chosen = list({run.path: run for path in runs for run in load_runs(path)}.values())
-    if older_than is not None:
-        now = datetime.now(UTC)
-        chosen = [r for r in chosen if (now - r.started_at).total_seconds() > older_than * 86_400]
-        if not chosen:
-            raise RunFolderError(f"None of those runs is older than {older_than:g} days.")
+    chosen = runs_to_archive(runs, older_than)
     packed = archive(
         chosen, out, videos=not no_video, checkpoints=include_checkpoint, remove=remove
     )

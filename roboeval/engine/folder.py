@@ -22,11 +22,10 @@ from roboeval.errors import RoboevalError, RunFailedError
 from roboeval.store import layout
 from roboeval.store.files import write_record
 from roboeval.store.fingerprint import Fingerprint
-from roboeval.store.lock import writing
+from roboeval.store.layout import writing
 from roboeval.store.manifest import Manifest, Provenance, RunStatus, read_manifest
-from roboeval.store.run import Run
+from roboeval.store.run import Run, conclude
 from roboeval.store.score import Score, score_warnings
-from roboeval.store.writer import conclude
 
 log = logging.getLogger(__name__)
 

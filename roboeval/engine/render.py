@@ -20,9 +20,9 @@ from roboeval.sim.env import Env, Replayable
 from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.sim.suite import tasks_of
 from roboeval.store import layout
-from roboeval.store.lock import writing
+from roboeval.store.layout import writing
 from roboeval.store.manifest import Manifest
-from roboeval.store.reading import load_run
+from roboeval.store.run import load_run
 from roboeval.user_code import file_in, names_a_file
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from roboeval.store import layout
 from roboeval.store.episode import UNSETTLED
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.manifest import Manifest
-from roboeval.store.reading import read_episodes
+from roboeval.store.run import read_episodes
 
 _SURROUNDINGS = ("cpu", "device", "gl_renderer", "packages", "beside_loop")
 

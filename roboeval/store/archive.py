@@ -14,6 +14,7 @@ import time
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
@@ -21,17 +22,34 @@ from roboeval.errors import DamagedArchiveError, RunFolderError, first_line
 from roboeval.store import layout
 from roboeval.store.files import DAMAGE, is_plain, open_archive, sha256_of
 from roboeval.store.foreign import EVAL_INFO
-from roboeval.store.lock import LOCK, writing_all
+from roboeval.store.layout import LOCK, writing_all
 from roboeval.store.manifest import read_manifest
-from roboeval.store.run import Run
+from roboeval.store.run import Run, load_runs
 
 log = logging.getLogger(__name__)
+
+CHECKSUMS = "SHA256SUMS"
+CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Packed:
+    """How many files an archive took, and how many originals were then removed."""
+
     files: int
     removed: int
+
+
+def runs_to_archive(paths: Iterable[Path], older_than_days: float | None) -> list[Run]:
+    """The runs at or beneath these paths, each once, that began long enough ago."""
+    runs = list({run.path: run for path in paths for run in load_runs(path)}.values())
+    if older_than_days is None:
+        return runs
+    now = datetime.now(UTC)
+    old = [run for run in runs if (now - run.started_at).total_seconds() > older_than_days * 86_400]
+    if not old:
+        raise RunFolderError(f"None of those runs is older than {older_than_days:g} days.")
+    return old
 
 
 def archive(
@@ -191,10 +209,6 @@ def _remove_empty_folders(folders: Iterable[Path]) -> None:
             log.warning("%s stays, with the files that the archive doesn't hold.", folder)
 
 
-CHECKSUMS = "SHA256SUMS"
-CHUNK = 1 << 20
-
-
 def verify(path: Path) -> dict[str, str]:
     """Read every file back, and return the SHA-256 of each."""
     with open_archive(path) as archive:
@@ -205,7 +219,7 @@ def verify(path: Path) -> dict[str, str]:
 
 
 def restore(path: Path, target: Path) -> list[Path]:
-    """Unpack, and return the top folders. A file that is there already must be the same."""
+    """Unpack an archive, and return its top folders. A file that exists must be the same."""
     target = Path(os.path.abspath(target))
     try:
         with open_archive(path) as archive:
@@ -256,7 +270,8 @@ def _checksums(archive: zipfile.ZipFile) -> dict[str, str]:
     except (OSError, ValueError, *DAMAGE) as error:
         raise _damaged(archive, CHECKSUMS, first_line(error)) from None
     sums = {name: digest for digest, name in re.findall(r"(?m)^([0-9a-f]{64}) [ *](.+)$", listing)}
-    for name in sorted((names - {CHECKSUMS}) ^ sums.keys()):
+    if unmatched := (names - {CHECKSUMS}) ^ sums.keys():
+        name = min(unmatched)
         raise _damaged(archive, name, "it is missing" if name in sums else "it has no checksum")
     return sums
 

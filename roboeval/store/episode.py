@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic_core import to_json
@@ -56,7 +56,14 @@ class Episode(Record):
 def write_episode(
     folder: Path, episode: Episode, trajectory: Mapping[str, np.ndarray], times_ms: np.ndarray
 ) -> None:
-    """`episode.json` comes last, so an episode that has one is whole."""
+    """Write an episode's files. `episode.json` comes last, so an episode that has one is whole.
+
+    Args:
+        folder: the episode's own.
+        episode: how it ended.
+        trajectory: the arrays of `trajectory.npz`, among them `STEP_KEYS`.
+        times_ms: [steps, 5], a column for each of `PHASES`.
+    """
     with atomic(folder / layout.TRAJECTORY) as file:
         np.savez(file, allow_pickle=False, **trajectory)
     with atomic(folder / layout.TIMING) as file:
@@ -70,7 +77,7 @@ def write_episode(
 def write_episode_summary(
     folder: Path, summary: EpisodeSummary, camera: str | None
 ) -> EpisodeSummary:
-    """Write it with the paths of the files that are there now."""
+    """Write an episode's summary, with the paths of the files that it has now."""
     artifacts = Artifacts.found_in(folder, camera)
     linked = summary.linked_to(artifacts)
     write_record(folder / layout.SUMMARY, RolloutSummary.of([linked], artifacts))
@@ -78,6 +85,7 @@ def write_episode_summary(
 
 
 def read_trajectory(folder: Traversable) -> dict[str, np.ndarray]:
+    """The arrays of an episode's `trajectory.npz`, by key."""
     return _read_arrays(folder / layout.TRAJECTORY)
 
 
@@ -100,11 +108,18 @@ def read_first_frames(folder: Traversable) -> dict[str, np.ndarray]:
     return _read_arrays(folder / FIRST_FRAMES) if (folder / FIRST_FRAMES).is_file() else {}
 
 
-def read_step_times(folder: Traversable) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's `loop_total` in milliseconds, and whether it called the model."""
+class StepTimes(NamedTuple):
+    """Each step's `loop_total` in milliseconds, and whether it called the model. Both [steps]."""
+
+    loop_total_ms: np.ndarray
+    forward: np.ndarray
+
+
+def read_step_times(folder: Traversable) -> StepTimes:
+    """Read the times of each step from an episode's `timing.json`."""
     path = folder / layout.TIMING
     timing = read_json(path)
     try:
-        return np.array(timing["loop_total"], float), np.array(timing["forward"], bool)
+        return StepTimes(np.array(timing["loop_total"], float), np.array(timing["forward"], bool))
     except (KeyError, TypeError, ValueError):
         raise RunFolderError(f"{path} doesn't hold the times of each step.") from None

@@ -24,7 +24,7 @@ from roboeval.errors import RunFolderError, first_line
 
 
 class Record(BaseModel):
-    """The base of what is stored. Strict JSON has no NaN or infinity."""
+    """The base of every stored model: immutable, and without NaN or infinity, as in JSON."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -45,11 +45,13 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_record(path: Path, record: Record) -> None:
+    """Write a record as JSON, whole or not at all."""
     with atomic(path) as file:
         file.write(record.model_dump_json(indent=2).encode() + b"\n")
 
 
 def read_json(path: Traversable) -> Any:
+    """The value in a JSON file, on disk or in an archive. Any fault is a RunFolderError."""
     try:
         return from_json(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -63,6 +65,7 @@ def read_json(path: Traversable) -> Any:
 
 
 def parse_record(model: type[Model], data: Any, origin: object) -> Model:
+    """`data` as a `model`, or a RunFolderError that names `origin` and the first fault."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -71,10 +74,12 @@ def parse_record(model: type[Model], data: Any, origin: object) -> Model:
 
 
 def read_record(model: type[Model], path: Traversable) -> Model:
+    """Read a JSON file as a `model`."""
     return parse_record(model, read_json(path), path)
 
 
 def sha256_of(path: Path) -> str:
+    """The SHA-256 of a file, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -94,6 +99,7 @@ class ArchivePath(zipfile.Path):
     """A path in a zip that lists folders from an index. `zipfile.Path` scans every name."""
 
     def iterdir(self) -> Iterator[Self]:
+        """The files and folders directly inside this folder."""
         if self.root not in _listings:
             listing = defaultdict(list)
             for name in self.root.namelist():
@@ -103,14 +109,14 @@ class ArchivePath(zipfile.Path):
         return (type(self)(self.root, name) for name in names)
 
     def size(self) -> int:
-        """Of this file, or of all beneath this folder: in bytes, unpacked."""
+        """The unpacked bytes of this file, or of all beneath this folder."""
         if self.is_dir():
             return sum(child.size() for child in self.iterdir())
         return self.root.getinfo(self.at).file_size
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
-    """Refuses any archive that could write outside its target, or fill a disk."""
+    """Open a zip, refusing any that could write outside its target or fill a disk."""
     try:
         archive = zipfile.ZipFile(path)
     except (OSError, ValueError, *DAMAGE) as error:
@@ -125,6 +131,7 @@ def open_archive(path: Path) -> zipfile.ZipFile:
 
 
 def is_plain(name: str) -> bool:
+    """Whether a member's name is a relative path that stays inside its folder on any system."""
     parts = name.removesuffix("/").split("/")
     odd = any(character == "\\" or character < " " for character in name)
     return not (odd or PureWindowsPath(name).drive or {"", ".", ".."} & set(parts))

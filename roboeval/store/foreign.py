@@ -32,6 +32,7 @@ class Totals(Record):
 
 
 def totals_of(data: Any, file: Traversable) -> Totals:
+    """The totals in a summary's parsed JSON. `file` is named in errors."""
     if not isinstance(data, dict) or "episode_rewards" not in data:
         raise RunFolderError(
             f"{file} is neither a rollout summary, which has the key episode_rewards, "
@@ -41,10 +42,12 @@ def totals_of(data: Any, file: Traversable) -> Totals:
 
 
 def read_totals(file: Traversable) -> Totals:
+    """Read the totals of a summary file."""
     return totals_of(read_json(file), file)
 
 
 def summary_episodes(totals: Sequence[Totals]) -> tuple[Episode, ...]:
+    """The episodes of bare summaries, which give rewards but no seeds or successes."""
     rewards = [
         (total, best, each.timing_summary.count if each.num_episodes == 1 else None)
         for each in totals
@@ -72,6 +75,8 @@ class TaskEpisode(Episode):
 
 
 class _Outcome(Record):
+    """One episode in LeRobot's results."""
+
     sum_reward: float
     max_reward: float
     success: bool
@@ -79,6 +84,8 @@ class _Outcome(Record):
 
 
 class _Metrics(Record):
+    """One task's episodes in LeRobot's results, as parallel lists."""
+
     sum_rewards: list[float]
     max_rewards: list[float]
     successes: list[bool]
@@ -93,16 +100,21 @@ class _Metrics(Record):
 
 
 class _Task(Record):
+    """One entry of `per_task` in LeRobot's results."""
+
     task_group: str | None = None
     task_id: int | str | None = None
     metrics: _Metrics
 
 
 class EvalInfo(Record):
+    """LeRobot's `eval_info.json`, which lists either episodes or tasks."""
+
     per_episode: list[_Outcome] = []
     per_task: list[_Task] = []
 
     def outcomes(self) -> Iterator[tuple[str, _Outcome]]:
+        """Each episode's outcome, after the name of its task or an empty one."""
         if not self.per_task:
             yield from (("", outcome) for outcome in self.per_episode)
         for task in self.per_task:
@@ -115,10 +127,12 @@ class EvalInfo(Record):
 
 
 def is_eval_info(data: Any) -> bool:
+    """Whether parsed JSON is LeRobot's `eval_info.json`."""
     return isinstance(data, dict) and ("per_episode" in data or "per_task" in data)
 
 
 def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
+    """The episodes in the parsed JSON of an `eval_info.json`. `file` is named in errors."""
     return tuple(
         TaskEpisode(
             task=task,

@@ -1,18 +1,21 @@
-"""The names of a run's folders and files."""
+"""A run folder on disk: the names in it, making it, and locking it while it is written."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
+from filelock import FileLock, Timeout
+
 from roboeval.errors import RunFolderError
-from roboeval.store.lock import LOCK
 
 SUMMARY = "rollout_summary.json"
 MANIFEST = "run.json"
@@ -20,13 +23,18 @@ EPISODE = "episode.json"
 TRAJECTORY = "trajectory.npz"
 TIMING = "timing.json"
 EPISODE_FOLDER = re.compile(r"ep(\d+)")
+LOCK = ".lock"
+_PATIENCE_S = 0.25  # `is_locked` holds the lock for an instant, which mustn't turn a writer away.
+_SPARE_FILES = 256
 
 
 def episode_name(index: int) -> str:
+    """The name of an episode's folder, such as `ep07`."""
     return f"ep{index:02d}"
 
 
 def remove_episode(run_folder: Path, index: int) -> None:
+    """Delete an episode's folder, if it has one."""
     folder = run_folder / episode_name(index)
     if folder.exists():
         (folder / EPISODE).unlink(missing_ok=True)  # First: it vouches for the rest.
@@ -45,11 +53,12 @@ def fresh_episode_folder(run_folder: Path, index: int) -> Path:
 
 
 def checkpoint_folder(sha256: str) -> str:
-    """Beside the runs, in an archive."""
+    """The name of the folder that holds a checkpoint in an archive, beside the runs."""
     return f"checkpoint-{sha256[:12]}"
 
 
 def video_name(camera: str) -> str:
+    """The name of an episode's video from one camera."""
     return f"rollout_{safe_name(camera)}.mp4"
 
 
@@ -59,8 +68,9 @@ def safe_name(name: str) -> str:
 
 
 def run_name(checkpoint: str, cameras: Sequence[str], episodes: int, started: datetime) -> str:
-    filmed = safe_name("+".join(cameras))[:80] or "novideo"
-    return f"rollout-{safe_name(checkpoint)[:80]}-{filmed}-{episodes}x-{started:%Y%m%d-%H%M%S}"
+    """The default name of a run folder, such as `rollout-step100-front-5x-20260403-090744`."""
+    videos = safe_name("+".join(cameras))[:80] or "novideo"
+    return f"rollout-{safe_name(checkpoint)[:80]}-{videos}-{episodes}x-{started:%Y%m%d-%H%M%S}"
 
 
 def check_unused(folder: Path) -> None:
@@ -99,3 +109,56 @@ def create_folder(wanted: Path, *, exact: bool) -> Path:
             f"Can't make the run folder {wanted}: {error.strerror}. Choose another with --out."
         ) from None
     return folder
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Keep other writers out of a folder. The lock is let go however the process ends."""
+    if not folder.is_dir():  # filelock would make it again.
+        raise RunFolderError(f"{folder} is gone. Was it archived or moved?")
+    file = folder.absolute() / LOCK
+    lock = FileLock(file, timeout=_PATIENCE_S)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RunFolderError(
+            f"{folder} is still being written or archived by another process."
+        ) from None
+    except OSError as error:
+        raise RunFolderError(f"Can't write in {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        # Once released, the file may be the next writer's, and deleting it would let in a third.
+        with contextlib.suppress(OSError):
+            file.unlink()
+        lock.release()
+
+
+@contextlib.contextmanager
+def writing_all(folders: Collection[Path]) -> Iterator[None]:
+    """Lock many folders at once. Each lock is an open file, and a shell may allow only 256."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            import resource
+
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            needed = len(folders) + _SPARE_FILES
+            if 0 <= soft < needed:  # No limit is -1.
+                allowed = needed if hard < 0 else min(needed, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+                held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for folder in folders:
+            held.enter_context(writing(folder))
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a live process is writing in this folder. One that was killed holds no lock."""
+    if not (folder / LOCK).is_file():
+        return False
+    try:
+        with FileLock(folder / LOCK, timeout=0):
+            return False
+    except OSError:  # Held, or someone else's, whom we must take at their word.
+        return True

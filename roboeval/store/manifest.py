@@ -18,6 +18,8 @@ RunStatus = Literal["running", "finished", "interrupted", "failed"]
 
 
 class CheckpointRecord(Record):
+    """The checkpoint that a run evaluated, with the hashes of its files."""
+
     label: str
     """`step83124`, or `demo:step83124` for a bundled checkpoint."""
     path: str | None = None
@@ -29,7 +31,7 @@ class CheckpointRecord(Record):
 
     @property
     def hashes(self) -> tuple[str | None, ...]:
-        """Those of all its files, wherever they lie."""
+        """The SHA-256 of each of its files, wherever they lie."""
         return self.sha256, *sorted(self.companions.values())
 
 
@@ -66,6 +68,8 @@ class Latency(Record):
 
 
 class Manifest(Record):
+    """The contents of `run.json`: what was run, on what, and how it went."""
+
     format_version: int = FORMAT_VERSION
     status: RunStatus
     started_at: datetime
@@ -92,6 +96,7 @@ class Manifest(Record):
 
 
 def read_manifest(folder: Traversable) -> Manifest:
+    """Read a run folder's `run.json`, refusing a format that is newer than this release."""
     path = folder / layout.MANIFEST
     data = read_json(path)
     version = data.get("format_version") if isinstance(data, dict) else None

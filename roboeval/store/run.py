@@ -1,23 +1,31 @@
-"""The results of one rollout, wherever they were read from."""
+"""`Run`: the results of one rollout, as found in a folder, a summary file or an archive."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+import numpy as np
+
+from roboeval.errors import RunFolderError
 from roboeval.store import foreign, layout
-from roboeval.store.episode import Episode
-from roboeval.store.files import read_record
-from roboeval.store.lock import is_locked
-from roboeval.store.manifest import Manifest
-from roboeval.store.score import Score
+from roboeval.store.episode import Episode, read_step_times, write_episode_summary
+from roboeval.store.files import ArchivePath, open_archive, read_json, read_record, write_record
+from roboeval.store.layout import is_locked
+from roboeval.store.manifest import Latency, Manifest, read_manifest
+from roboeval.store.score import Score, score_warnings
 from roboeval.store.summary import Artifacts, RolloutSummary, TimingSummary, mean_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,19 +55,22 @@ class Run:
 
     @cached_property
     def score(self) -> Score:
+        """The counts of successes and statuses, with the success rate and its interval."""
         return Score.of(self.episodes)
 
     @property
     def success_rate(self) -> float | None:
-        """From 0 to 1, or None where the environment gives no signal."""
+        """The share of episodes that succeeded, from 0 to 1. None without a success signal."""
         return self.score.success_rate
 
     @property
     def success_ci95(self) -> tuple[float, float] | None:
+        """The 95% Wilson interval of the success rate, as (low, high)."""
         return self.score.success_ci95
 
     @property
     def avg_reward(self) -> float | None:
+        """The mean over episodes of their summed rewards."""
         return mean_of(episode.reward for episode in self.episodes)
 
     @cached_property
@@ -70,6 +81,7 @@ class Run:
 
     @property
     def label(self) -> str:
+        """The checkpoint's name, or for another tool's results, the file's or folder's."""
         if self.manifest:
             return self.manifest.checkpoint.label
         generic = self.path.name in (layout.SUMMARY, foreign.EVAL_INFO)
@@ -87,7 +99,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """As in `run.json`, but `interrupted` for a run whose process was killed."""
+        """The status in `run.json`, `interrupted` if its process was killed, or `imported`."""
         if self.manifest is None:
             return "imported"
         killed = self.manifest.status == "running" and not is_locked(self.path)
@@ -119,10 +131,197 @@ class Run:
 
     @property
     def started_at(self) -> datetime:
-        """For files that don't say: the time in the folder's name, or of its last change."""
+        """The time the run began. Failing that, the one in its name, or of its last change."""
         if self.manifest:
             return self.manifest.started_at
         with contextlib.suppress(ValueError):
             return datetime.strptime(self.path.name[-15:], "%Y%m%d-%H%M%S").astimezone()
         on_disk = next(path for path in (self.path, *self.path.parents) if path.exists())
         return datetime.fromtimestamp(on_disk.stat().st_mtime).astimezone()
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read a run folder, a summary file, LeRobot's `eval_info.json`, or an archive of one run."""
+    runs = load_runs(Path(path))
+    if len(runs) > 1:
+        listing = "".join(f"\n  {run.path}" for run in runs[:20])
+        raise RunFolderError(f"{path} holds {len(runs)} runs. Name one:{listing}")
+    return runs[0]
+
+
+def load_runs(path: Path) -> list[Run]:
+    """Every run at or beneath `path`, in order of training step."""
+    runs = [read_run(location) for location in locate_runs(path)]
+    if not runs:
+        raise RunFolderError(f"There is no run in {path}.")
+    return sorted(runs, key=lambda run: (run.step is None, run.step or 0, run.path.name))
+
+
+def readable_runs(path: Path) -> list[Run]:
+    """The runs at or beneath `path` that can be read. Each damaged one gets a warning."""
+    runs = []
+    for location in locate_runs(path):
+        try:
+            runs.append(read_run(location))
+        except RunFolderError as error:
+            log.warning("%s", error)
+    return runs
+
+
+def size_of(run: Run) -> int:
+    """The size of a run's files in bytes, unpacked."""
+    if isinstance(folder := run.files.folder, ArchivePath):
+        return folder.size()
+    files = run.path.rglob("*") if run.path.is_dir() else [run.path]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def locate_runs(path: Path) -> Iterator[Traversable]:
+    """The folder or file of each run at or beneath `path`, which may lead into an archive."""
+    path = Path(os.path.abspath(path))
+    for archive in (path, *path.parents):
+        if archive.suffix.lower() == ".zip" and os.path.isfile(archive):
+            inside = ArchivePath(open_archive(archive)).joinpath(*path.relative_to(archive).parts)
+            return _runs_in(inside, set()) if archive == path or inside.exists() else iter(())
+    if not os.path.exists(path):
+        raise RunFolderError(f"There is no {path}.")
+    ours = path.name in (layout.SUMMARY, layout.MANIFEST) and _has_record(path.parent)
+    return _runs_in(path.parent if ours else path, set())
+
+
+def _has_record(folder: Traversable) -> bool:
+    return (folder / layout.MANIFEST).is_file() or (folder / layout.EPISODE).is_file()
+
+
+def _runs_in(place: Traversable, visited: set[str]) -> Iterator[Traversable]:
+    if not place.is_dir():
+        yield place
+        return
+    real = os.path.realpath(str(place))
+    if real in visited:  # A link can lead back up.
+        return
+    visited.add(real)
+    children = sorted(place.iterdir(), key=lambda child: child.name)
+    if _is_run_folder(place, children):
+        yield place
+    elif (place / foreign.EVAL_INFO).is_file():
+        yield place / foreign.EVAL_INFO
+    else:
+        for child in children:
+            if child.is_dir() and not child.name.startswith((".", "__MACOSX")):
+                yield from _runs_in(child, visited)
+
+
+def _is_run_folder(place: Traversable, children: list[Traversable]) -> bool:
+    names = {child.name for child in children}
+    unfinished = layout.MANIFEST in names and ("ep00" in names or place.name.startswith("rollout-"))
+    numbered = (child for child in children if layout.EPISODE_FOLDER.fullmatch(child.name))
+    summarised = (folder for folder in numbered if (folder / layout.SUMMARY).is_file())
+    return layout.SUMMARY in names or unfinished or next(summarised, None) is not None
+
+
+def read_run(place: Traversable) -> Run:
+    """Read the run at a place that `locate_runs` gave."""
+    path = Path(str(place))
+    if not place.is_dir():
+        data = read_json(place)
+        if foreign.is_eval_info(data):
+            return Run(path, foreign.eval_info_episodes(data, place))
+        totals = foreign.totals_of(data, place)
+        return Run(path, foreign.summary_episodes([totals]), files=RunFiles(summaries=(place,)))
+    if (place / layout.EPISODE).is_file():
+        return _one_episode(place)
+    if (place / layout.MANIFEST).is_file():
+        return _our_run(place, read_manifest(place))
+    return _bare_summaries(place)
+
+
+def _bare_summaries(place: Traversable) -> Run:
+    folders = episode_folders(place)
+    whole = [folder for folder in folders.values() if (folder / layout.SUMMARY).is_file()]
+    files = tuple(folder / layout.SUMMARY for folder in whole or [place])
+    totals = [foreign.read_totals(file) for file in files]
+    if whole and all((folder / layout.EPISODE).is_file() for folder in whole):
+        episodes = read_episodes(place)  # Ours, less its run.json: the statuses still count.
+    else:
+        episodes = foreign.summary_episodes(totals)
+    expected = max(folders, default=0) + (0 in folders)
+    gap = f"only {len(whole)} of {expected} episodes have a summary"
+    timings = (TimingSummary.pooled([each.timing_summary for each in totals]),)
+    found = RunFiles(place, files, timings, gap if 0 < len(whole) < expected else None)
+    return Run(Path(str(place)), episodes, files=found)
+
+
+def _our_run(folder: Traversable, manifest: Manifest) -> Run:
+    episodes = read_episodes(folder)
+    current = manifest.status != "running" and manifest.score == Score.of(episodes)
+    if current and (folder / layout.SUMMARY).is_file():
+        files: tuple[Traversable, ...] = (folder / layout.SUMMARY,)
+    else:
+        files = tuple(folder / layout.episode_name(e.index) / layout.SUMMARY for e in episodes)
+    planned = manifest.config["episodes"]
+    gap = f"only {len(episodes)} of its {planned} episodes are there"
+    found = RunFiles(folder, files, gap=gap if len(episodes) < planned else None)
+    return Run(Path(str(folder)), episodes, manifest, found)
+
+
+def _one_episode(folder: Traversable) -> Run:
+    episode = read_record(Episode, folder / layout.EPISODE)
+    parent: Traversable = folder.parent  # type: ignore[attr-defined]
+    manifest = read_manifest(parent) if (parent / layout.MANIFEST).is_file() else None
+    return Run(
+        Path(str(folder)), (episode,), manifest, RunFiles(parent, (folder / layout.SUMMARY,))
+    )
+
+
+def episode_folders(run_folder: Traversable) -> dict[int, Traversable]:
+    """A run's episode folders by index, in order, whether or not they are finished."""
+    matches = ((layout.EPISODE_FOLDER.fullmatch(each.name), each) for each in run_folder.iterdir())
+    numbered = {int(match[1]): folder for match, folder in matches if match}
+    return {index: numbered[index] for index in sorted(numbered)}
+
+
+def read_episodes(run_folder: Traversable) -> tuple[Episode, ...]:
+    """Read a run's finished episodes, in order."""
+    files = (folder / layout.EPISODE for folder in episode_folders(run_folder).values())
+    return tuple(read_record(Episode, file) for file in files if file.is_file())
+
+
+def conclude(folder: Path, manifest: Manifest, camera: str | None) -> Run:
+    """Summarise the episodes that are on disk, however the run ended."""
+    episodes = read_episodes(folder)
+    folders = [folder / layout.episode_name(episode.index) for episode in episodes]
+    write_summaries(folder, folders, camera)
+    results = {
+        "score": Score.of(episodes),
+        "forward_step_ms": _latency(folders, 1000 / manifest.control_hz),
+        "warnings": list(dict.fromkeys([*manifest.warnings, *score_warnings(episodes)])),
+    }
+    manifest = manifest.model_copy(update=results)
+    write_record(folder / layout.MANIFEST, manifest)
+    return Run(folder, episodes, manifest, RunFiles(folder, (folder / layout.SUMMARY,)))
+
+
+def write_summaries(folder: Path, episode_folders: list[Path], camera: str | None) -> None:
+    """Pool the episodes' summaries, first pointing each at the files that it has by now."""
+    summaries = []
+    for each in episode_folders:
+        stored = read_record(RolloutSummary, each / layout.SUMMARY)
+        summary = stored.episodes[0]
+        if stored.artifacts != Artifacts.found_in(each, camera):
+            summary = write_episode_summary(each, summary, camera)
+        summaries.append(summary)
+    artifacts = Artifacts.found_in(folder, camera)
+    write_record(folder / layout.SUMMARY, RolloutSummary.of(summaries, artifacts))
+
+
+def _latency(episode_folders: list[Path], period_ms: float) -> Latency | None:
+    forward_ms, steps, late = [np.empty(0)], 0, 0
+    for folder in episode_folders:
+        times, forward = read_step_times(folder)
+        forward_ms.append(times[forward])
+        steps, late = steps + len(times), late + int((times > period_ms).sum())
+    if not steps:
+        return None
+    p50, p95, p99 = np.percentile(np.concatenate(forward_ms), [50, 95, 99])
+    return Latency(p50=p50, p95=p95, p99=p99, share_over_control_period=late / steps)

@@ -14,6 +14,8 @@ _Z95 = NormalDist().inv_cdf(0.975)
 
 
 class Score(Record):
+    """The successes and statuses of a set of episodes."""
+
     episodes: int
     successes: int | None
     """Null, like the rate, where the environment gives no signal."""
@@ -24,19 +26,22 @@ class Score(Record):
 
     @property
     def not_ok(self) -> int:
+        """The number of episodes whose status isn't `ok`."""
         return self.episodes - self.statuses.get("ok", 0)
 
     @property
     def unsettled(self) -> int:
+        """The number of episodes that ended in a way that may not be the policy's fault."""
         return sum(self.statuses.get(status, 0) for status in UNSETTLED)
 
     @property
     def faults(self) -> str:
-        """Such as `2 diverged, 1 error`."""
+        """The statuses other than `ok` as text, such as `2 diverged, 1 error`."""
         return ", ".join(f"{n} {status}" for status, n in self.statuses.items() if status != "ok")
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Score:
+        """Score episodes. Every one counts in the rate's denominator, whatever its status."""
         successes = rate = interval = None
         if any(episode.success is not None for episode in episodes):
             successes = sum(bool(episode.success) for episode in episodes)
@@ -54,7 +59,10 @@ class Score(Record):
 
 
 def wilson_interval(rate: float, count: int) -> tuple[float, float]:
-    """Written out because importing scipy.stats would add a second to every rollout."""
+    """Wilson's 95% interval, (low, high), for a rate seen in `count` independent episodes.
+
+    It is written out because importing scipy.stats would add a second to every rollout.
+    """
     pull = _Z95**2 / count
     centre = (rate + pull / 2) / (1 + pull)
     half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
@@ -84,4 +92,5 @@ def score_warnings(episodes: Sequence[Episode]) -> list[str]:
 
 
 def describe_rule(rule: str) -> str:
+    """A success rule in words."""
     return {"any": "goal met at any step", "final": "goal met at the final step"}.get(rule, rule)

@@ -17,7 +17,7 @@ PHASES = ("obs_read", "preprocess", "inference", "env_step", "loop_total")
 
 
 class Spread(Record):
-    """Milliseconds, with the population std. All null over no samples."""
+    """Statistics of times in milliseconds, with the population std. Null over no samples."""
 
     mean: float | None
     std: float | None
@@ -29,6 +29,8 @@ NO_SAMPLES = {"mean": None, "std": None, "min": None, "max": None}
 
 
 class Phases(Record):
+    """The time that each phase of a step takes."""
+
     obs_read: Spread
     preprocess: Spread
     inference: Spread
@@ -37,7 +39,7 @@ class Phases(Record):
 
     @classmethod
     def of(cls, times_ms: np.ndarray) -> Phases:
-        """From [steps, 5]."""
+        """Summarise times in milliseconds, [steps, 5], with a column for each of `PHASES`."""
         if not len(times_ms):
             return cls.model_validate(dict.fromkeys(PHASES, NO_SAMPLES))
         columns = {name: getattr(times_ms, name)(axis=0).tolist() for name in NO_SAMPLES}
@@ -46,11 +48,13 @@ class Phases(Record):
 
     @classmethod
     def pooled(cls, parts: Sequence[tuple[int, Phases]]) -> Phases:
-        """Exactly what `of` would give for all the parts' samples, from their counts."""
+        """Combine (step count, phases) parts into what `of` would give for all their steps."""
         return cls(**{p: _pool([(n, getattr(each, p)) for n, each in parts]) for p in PHASES})
 
 
 class TimingSummary(Record):
+    """The phases' times over all steps, and over those that called the model."""
+
     count: NonNegativeInt
     model_forward_count: NonNegativeInt
     all_steps_ms: Phases
@@ -58,6 +62,7 @@ class TimingSummary(Record):
 
     @classmethod
     def of(cls, times_ms: np.ndarray, forward: np.ndarray) -> TimingSummary:
+        """Summarise times [steps, 5]. `forward`, bool [steps], marks the model calls."""
         return cls(
             count=len(times_ms),
             model_forward_count=int(forward.sum()),
@@ -67,6 +72,7 @@ class TimingSummary(Record):
 
     @classmethod
     def pooled(cls, parts: Sequence[TimingSummary]) -> TimingSummary:
+        """Combine summaries, weighting each by its steps."""
         return cls(
             count=sum(part.count for part in parts),
             model_forward_count=sum(part.model_forward_count for part in parts),
@@ -97,12 +103,16 @@ _AVERAGED_TIMES = (
 
 
 class ArtifactPaths(Record):
+    """The paths of one episode's files. Null for one that it lacks."""
+
     video: str | None = None
     trajectory: str | None = None
     timing: str | None = None
 
 
 class Artifacts(Record):
+    """The paths of a folder's files, and the camera of its video. Null for one that it lacks."""
+
     output_dir: str | None = None
     summary_json: str | None = None
     timing_json: str | None = None
@@ -112,6 +122,8 @@ class Artifacts(Record):
 
     @classmethod
     def found_in(cls, folder: Path, camera: str | None) -> Artifacts:
+        """The files that are in `folder` now."""
+
         def path_of(name: str) -> str | None:
             return str(folder / name) if (folder / name).is_file() else None
 
@@ -126,6 +138,8 @@ class Artifacts(Record):
 
 
 class EpisodeSummary(Record):
+    """One episode's rewards and timing."""
+
     inference_fps: float | None
     control_fps: float | None
     avg_obs_read_time_ms: float | None
@@ -144,6 +158,7 @@ class EpisodeSummary(Record):
 
     @classmethod
     def of(cls, rewards: np.ndarray, times_ms: np.ndarray, forward: np.ndarray) -> EpisodeSummary:
+        """Summarise rewards [steps], times [steps, 5] and model calls, bool [steps]."""
         timing = TimingSummary.of(times_ms, forward)
         phases = timing.all_steps_ms
         return cls(
@@ -161,6 +176,7 @@ class EpisodeSummary(Record):
         )
 
     def linked_to(self, artifacts: Artifacts) -> EpisodeSummary:
+        """A copy that points at these files."""
         paths = ArtifactPaths(
             video=artifacts.video_mp4,
             trajectory=artifacts.trajectory_npz,
@@ -170,6 +186,8 @@ class EpisodeSummary(Record):
 
 
 class RolloutSummary(Record):
+    """The contents of `rollout_summary.json`, for a run or for one episode."""
+
     num_episodes: NonNegativeInt
     episode_rewards: list[float]
     episode_max_rewards: list[float | None]
@@ -189,6 +207,8 @@ class RolloutSummary(Record):
 
     @classmethod
     def of(cls, episodes: Sequence[EpisodeSummary], artifacts: Artifacts) -> RolloutSummary:
+        """Combine episodes. `avg_*` weights them equally, and `timing_summary` by their steps."""
+
         def average(key: str) -> float | None:
             return mean_of(getattr(episode, key) for episode in episodes)
 
@@ -209,6 +229,7 @@ class RolloutSummary(Record):
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that aren't None, or None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from roboeval.analysis.matching import match
-from roboeval.analysis.sequential import survivors
+from roboeval.analysis.pairs import match
+from roboeval.analysis.statistics import survivors
 from roboeval.errors import ConfigError, RunFailedError
 from roboeval.store.run import Run
 from roboeval.sweep.grid import Cell, Source

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from roboeval.analysis.matching import match
-from roboeval.analysis.pairs import judge
-from roboeval.analysis.sequential import survivors
+from roboeval.analysis.pairs import judge, match
+from roboeval.analysis.statistics import survivors
 from tests.analysis.samples import run_of
 
 MARGIN = 10

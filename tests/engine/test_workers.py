@@ -19,7 +19,7 @@ from roboeval.engine.workers.resources import counts_for
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.formats.onnx import OnnxModel
 from roboeval.store.files import atomic
-from roboeval.store.lock import writing
+from roboeval.store.layout import writing
 from tests.assets import models
 from tests.support import (
     ASSETS,

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from roboeval import RoboevalError, compare, load_run, rollout
 from roboeval.store import archive as archiving
 from roboeval.store.files import ArchivePath
-from roboeval.store.lock import writing
-from roboeval.store.reading import load_runs, size_of
+from roboeval.store.layout import writing
+from roboeval.store.run import load_runs, size_of
 from tests.support import contents, counter_run, legacy_run
 
 

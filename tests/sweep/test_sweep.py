@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import integrate
 
 from roboeval import compare, load_run
-from roboeval.analysis.sequential import e_value, survivors
+from roboeval.analysis.statistics import e_value, survivors
 from roboeval.engine import preflight
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sweep import grid, watch

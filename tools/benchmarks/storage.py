@@ -12,7 +12,7 @@ import numpy as np
 import roboeval
 from roboeval.store import layout
 from roboeval.store.files import write_record
-from roboeval.store.writer import conclude
+from roboeval.store.run import conclude
 from tools.benchmarks.measure import ROBOEVAL, interleaved, measure
 
 RUNS, EPISODES, VIDEO_GB = 10, 1000, 2

@@ -23,6 +23,8 @@ _MOST_POINTS = 1000
 
 
 class Chart(NamedTuple):
+    """One Plotly figure, with its title and caption."""
+
     title: str
     caption: str
     traces: list[dict[str, Any]]
@@ -30,15 +32,17 @@ class Chart(NamedTuple):
 
 
 def colour(position: int) -> str:
+    """The colour of the run at this position."""
     return COLOURS[position % len(COLOURS)]
 
 
 def text(label: str) -> str:
-    """Plotly reads a subset of HTML in every label."""
+    """A label, escaped, since Plotly reads a subset of HTML in every label."""
     return html.escape(label, quote=False)
 
 
 def axis(title: str, **settings: Any) -> dict[str, Any]:
+    """A Plotly axis with a title."""
     return {"title": {"text": title}, **settings}
 
 
@@ -46,8 +50,11 @@ SHARE_AXIS = {"tickformat": ".0%", "range": [-0.04, 1.04]}
 
 
 def charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
+    """The charts of success, stages, timing and reward, leaving out any that has no data."""
     if len(runs) > len(COLOURS):  # Too many to tell apart by colour.
-        return [chart for chart in [_success(results)] if chart.layout["xaxis"].get("title")]
+        success = _success(results)
+        against_step = "title" in success.layout["xaxis"]
+        return [success] if against_step else []
     found = [
         _success(results),
         _stages(results),
@@ -59,6 +66,7 @@ def charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
 
 
 def success_points(results: Sequence[RunResult], xs: Sequence[Any]) -> dict[str, Any]:
+    """A Plotly trace of success rates at `xs`, with their intervals as error bars."""
     rates = [result.success_rate or 0 for result in results]
     bounds = [r.success_ci95 or (rate, rate) for r, rate in zip(results, rates, strict=True)]
     low, high = np.array(bounds).T
@@ -80,7 +88,8 @@ def success_points(results: Sequence[RunResult], xs: Sequence[Any]) -> dict[str,
 def _success(results: Sequence[RunResult]) -> Chart:
     known = [(at, each) for at, each in enumerate(results) if each.success_rate is not None]
     by_step = len({each.step for _, each in known} - {None}) == len(known) > 1
-    known.sort(key=lambda item: item[1].step or 0 if by_step else item[0])
+    if by_step:
+        known.sort(key=lambda item: item[1].step or 0)
     shown = [each for _, each in known]
     traces = []
     if shown:
@@ -146,7 +155,9 @@ def _phases(results: Sequence[RunResult], group: str) -> Chart:
 
 
 def _latency(runs: Sequence[Run], results: Sequence[RunResult]) -> Chart:
-    series = [[read_step_times(f)[0] for f in _folders(run, layout.TIMING)] for run in runs]
+    series = [
+        [read_step_times(f).loop_total_ms for f in _folders(run, layout.TIMING)] for run in runs
+    ]
     style = {"mode": "markers", "marker": {"size": 3.5, "opacity": 0.7}}
     return Chart(
         "Latency of each step",
@@ -200,14 +211,22 @@ def _over_steps(
 _LATENCY, _K = "latency_ms", "action_steps"
 _MOST_HEAT_MAPS = 8
 
-Point = tuple[dict[str, Any], RunResult]
+
+class Point(NamedTuple):
+    """One cell of a sweep: its checkpoint and varied settings, by key, and its result."""
+
+    setting: dict[str, Any]
+    result: RunResult
 
 
 def sweep_charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
+    """Curves of success against each numeric setting that varies, and latency heat maps."""
     settings = [evaluation_of(run) for run in runs]
     varying = list(differing(settings))
     points = [
-        ({"checkpoint": run.label, **{key: each[key] for key in varying if key in each}}, result)
+        Point(
+            {"checkpoint": run.label, **{key: each[key] for key in varying if key in each}}, result
+        )
         for run, each, result in zip(runs, settings, results, strict=True)
         if each and result.success_rate is not None
     ]
@@ -235,14 +254,16 @@ def _grouped(points: Sequence[Point], *axes: str) -> dict[str, list[Point]]:
             for key, v in setting.items()
             if key not in ("checkpoint", *axes)
         ]
-        groups.setdefault(", ".join([setting["checkpoint"], *rest]), []).append((setting, result))
+        groups.setdefault(", ".join([setting["checkpoint"], *rest]), []).append(
+            Point(setting, result)
+        )
     return groups
 
 
 def _curves(points: Sequence[Point], key: str) -> Chart:
     traces = []
     for at, (name, group) in enumerate(_grouped(points, key).items()):
-        group.sort(key=lambda point: _number(point[0][key]) or 0)
+        group.sort(key=lambda point: _number(point.setting[key]) or 0)
         curve = success_points([result for _, result in group], [_number(s[key]) for s, _ in group])
         curve["error_y"] |= {"thickness": 1, "width": 2}
         traces.append(

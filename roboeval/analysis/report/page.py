@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.matching import seed_of, several_tasks
+from roboeval.analysis.pairs import seed_of, several_tasks
 from roboeval.analysis.report.charts import COLOURS, charts, colour, sweep_charts
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import tables, verdicts
@@ -22,16 +22,18 @@ from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import DAMAGE, atomic
-from roboeval.store.reading import episode_folders
-from roboeval.store.run import Run
+from roboeval.store.run import Run, episode_folders
 from roboeval.store.score import describe_rule
 
 log = logging.getLogger(__name__)
+
+MAX_EMBEDDED_BYTES = 200_000_000
 
 
 def write_report(
     runs: Sequence[Run], comparison: Comparison, page: Path, *, embed_videos: bool = False
 ) -> Path:
+    """Write the HTML report of a comparison to `page`, and return its absolute path."""
     page = Path(os.path.abspath(page))
     if page.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"A report's name must end in .html, unlike {page}.")
@@ -65,11 +67,15 @@ def write_report(
     return page
 
 
-MAX_EMBEDDED_BYTES = 200_000_000
+def default_page(source: Path, first_run: Run) -> Path:
+    """The report's path: inside the folder that was named, or beside the file or archive."""
+    place = source if source.exists() else first_run.path
+    place = next(each for each in (place, *place.parents) if each.exists())
+    return place / "report.html" if place.is_dir() else place.with_suffix(".html")
 
 
 def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
-    """A row for each seed, those with the most failures first."""
+    """The grid of episodes: a row for each seed, those with the most failures first."""
     rows: dict[str, list[Episode | None]] = {}
     by_task = several_tasks(*runs)
     for at, run in enumerate(runs):
@@ -88,8 +94,10 @@ def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, An
 
 
 def _outcome(episode: Episode | None) -> str:
-    if episode is None or episode.status != "ok":
-        return "fault" if episode else "absent"
+    if episode is None:
+        return "absent"
+    if episode.status != "ok":
+        return "fault"
     return {True: "success", False: "failure", None: "unknown"}[episode.success]
 
 
@@ -105,7 +113,10 @@ def _cell(episode: Episode, videos: dict[str, str]) -> dict[str, Any]:
 
 
 class _Videos:
-    """Links are relative to the page. What can't be linked, in an archive, is embedded."""
+    """The URL of each episode's videos.
+
+    Links are relative to the page. What can't be linked, in an archive, is embedded.
+    """
 
     def __init__(self, runs: Sequence[Run], page: Path, embed: bool) -> None:
         self._page, self._embed, self._room = page, embed, MAX_EMBEDDED_BYTES

@@ -6,7 +6,7 @@ import filelock
 import pytest
 
 from roboeval.errors import RunFolderError
-from roboeval.store.lock import is_locked, writing, writing_all
+from roboeval.store.layout import is_locked, writing, writing_all
 from tests.support import counter_run
 
 
