@@ -126,13 +126,14 @@ def hash_of_start(env: Env, in_pixels: bool) -> str:
 
 @contextmanager
 def leaving_as_found() -> Iterator[None]:
-    """Put back the working folder, `sys.path`, the OpenGL context and the global generators."""
+    """Put back the working folder, `sys.path`, the OpenGL context and the libraries' globals."""
     with ExitStack() as undo:
         undo.enter_context(chdir(os.getcwd()))
         undo.enter_context(keeping_search_path())
         undo.enter_context(gl.keeping_context())
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(np.seterr, **np.geterr())
         if torch := sys.modules.get("torch"):  # An environment may use it, whatever the policy.
             undo.callback(torch.set_rng_state, torch.get_rng_state())
         yield

@@ -84,7 +84,9 @@ class Evaluator:
                     recorder.success_at_reset = as_flag(getattr(at_reset, "success", None))
                     recorder.start_hash = hash_of_start(env, task.starts_in_pixels)
                     yield from run_steps(env, self.plan, trial, recorder)
-                except (Exception, SystemExit) as error:  # The episode's status; the run goes on.
+                except (KeyboardInterrupt, GeneratorExit):
+                    raise
+                except BaseException as error:  # The episode's status; the run goes on.
                     failure = error
                 video.finish()
                 episode = recorder.save(folder, failure)

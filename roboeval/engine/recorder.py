@@ -141,10 +141,14 @@ class Recorder:
 
 
 def _describe(failure: BaseException) -> str:
-    kind = "" if isinstance(failure, RoboevalError) else f"{type(failure).__name__}: "
     if isinstance(failure, SystemExit):
         return storable(f"The code called sys.exit({failure}).")[:1000]
-    return storable(f"{kind}{failure}")[:1000]
+    if isinstance(failure, RoboevalError):
+        return storable(str(failure))[:1000]
+    try:
+        return storable(f"{type(failure).__name__}: {failure}")[:1000]
+    except Exception:  # Its own __str__ is broken.
+        return type(failure).__name__
 
 
 def smoothness(

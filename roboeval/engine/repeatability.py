@@ -28,17 +28,32 @@ _STEPS = 8
 
 
 class Opening(NamedTuple):
-    """The first steps of a finished episode."""
+    """The first steps of a finished episode.
+
+    Args:
+        actions: [steps, action]
+        outcome: What those steps gave. None under a perturbation, which isn't applied again.
+    """
 
     trial: Trial
     start_hash: str | None
     actions: np.ndarray
-    """[steps, action]"""
+    outcome: _Outcome | None
+
+
+class _Outcome(NamedTuple):
+    rewards: list[float]
+    success_step: int | None
+
+    def matches(self, other: _Outcome) -> bool:
+        alike = self.success_step == other.success_step and len(self.rewards) == len(other.rewards)
+        return alike and np.allclose(self.rewards, other.rewards, rtol=1e-6, atol=1e-9)
 
 
 class _Course(NamedTuple):
     start_hash: str
     digest: bytes
+    outcome: _Outcome
     step_seconds: list[float]
 
 
@@ -50,12 +65,17 @@ def openings(plan: Plan, run_folder: Path, episodes: Sequence[Episode]) -> Itera
     for task, own in itertools.groupby(trials, key=lambda trial: trial.task):
         if (env := plan.tasks[task].task.env) not in checked:
             checked.add(env)
-            yield [_opening(run_folder, t, ended_well[t.number]) for t in itertools.islice(own, 2)]
+            first_two = itertools.islice(own, 2)
+            yield [_opening(plan, run_folder, each, ended_well[each.number]) for each in first_two]
 
 
-def _opening(run_folder: Path, trial: Trial, episode: Episode) -> Opening:
-    actions = read_trajectory(run_folder / layout.episode_name(trial.number))["action"]
-    return Opening(trial, episode.start_hash, actions[:_STEPS])
+def _opening(plan: Plan, run_folder: Path, trial: Trial, episode: Episode) -> Opening:
+    steps = read_trajectory(run_folder / layout.episode_name(trial.number))
+    early_success = episode.success_step if episode.success_step in range(_STEPS) else None
+    outcome = _Outcome(steps["reward"][:_STEPS].tolist(), early_success)
+    perturbed = plan.config.perturb.adds_noise or plan.config.perturb.edits_model
+    actions = steps["action"][:_STEPS]
+    return Opening(trial, episode.start_hash, actions, None if perturbed else outcome)
 
 
 def check_repeatable(env: Env, task: TaskPlan, recorded: Sequence[Opening]) -> list[str]:
@@ -65,7 +85,10 @@ def check_repeatable(env: Env, task: TaskPlan, recorded: Sequence[Opening]) -> l
         *_, first, second = (
             _step_through(env, task, each) for each in (*recorded[::-1], recorded[0])
         )
-        if first.digest != second.digest or first.start_hash != recorded[0].start_hash:
+        as_recorded = first.start_hash == recorded[0].start_hash and (
+            recorded[0].outcome is None or first.outcome.matches(recorded[0].outcome)
+        )
+        if first.digest != second.digest or not as_recorded:
             warnings.append(
                 f"Given seed {recorded[0].trial.seed} and the same actions again, the environment "
                 "behaved differently, so episodes depend on each other or on chance. Its reset "
@@ -85,11 +108,15 @@ def _step_through(env: Env, task: TaskPlan, opening: Opening) -> _Course:
     seed_globals(opening.trial.seed)
     start_trial(env, opening.trial)
     start, digest, seconds = hash_of_start(env, task.starts_in_pixels), hashlib.sha256(), []
+    rewards, successes = [], []
     for action in opening.actions:
         result, length = timed_step(env, action.copy())
+        rewards.append(float(result.reward))
+        successes.append(bool(result.success))
         digest.update(f"{start_hash(env)} {float(result.reward)} {result.success}".encode())
         if result.terminated or result.truncated:  # A last step may be cut short.
             break
         if length.seconds:
             seconds.append(length.seconds)
-    return _Course(start, digest.digest(), seconds)
+    outcome = _Outcome(rewards, successes.index(True) if any(successes) else None)
+    return _Course(start, digest.digest(), outcome, seconds)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 
 from roboeval.engine.plan import Plan, Trial
-from roboeval.errors import ConfigError
+from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
-from roboeval.store.episode import UNSETTLED
+from roboeval.store.episode import UNSETTLED, Episode
+from roboeval.store.files import read_record
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.manifest import Manifest
-from roboeval.store.run import read_episodes
+
+log = logging.getLogger(__name__)
 
 _SURROUNDINGS = ("cpu", "device", "gl_renderer", "packages", "beside_loop")
 
@@ -38,12 +41,11 @@ def check_same_run(before: Manifest, now: Manifest) -> list[str]:
 
 def remaining(plan: Plan, folder: Path) -> tuple[list[Trial], list[Trial]]:
     """The trials to run, and the others that lack a video. What is unfinished is cleared away."""
-    settled = {each.index: each for each in read_episodes(folder) if each.status not in UNSETTLED}
     to_run: list[Trial] = []
     to_record: list[Trial] = []
     for trial in plan.trials():
-        task, episode = plan.tasks[trial.task], settled.get(trial.number)
-        inside = folder / layout.episode_name(trial.number)
+        task, inside = plan.tasks[trial.task], folder / layout.episode_name(trial.number)
+        episode = _settled_episode(inside / layout.EPISODE)
         if episode is None:
             to_run.append(trial)
         elif episode.num_steps and not all(
@@ -56,3 +58,14 @@ def remaining(plan: Plan, folder: Path) -> tuple[list[Trial], list[Trial]]:
     for trial in to_run:
         layout.remove_episode(folder, trial.number)
     return to_run, to_record
+
+
+def _settled_episode(file: Path) -> Episode | None:
+    if not file.is_file():
+        return None
+    try:
+        episode = read_record(Episode, file)
+    except RunFolderError as error:  # A power cut can empty a file that was just renamed.
+        log.warning("%s That episode is run again.", error)
+        return None
+    return None if episode.status in UNSETTLED else episode

@@ -1,5 +1,6 @@
 """Tasks that disturb their process, or remember too much."""
 
+import asyncio
 import os
 import random
 import sys
@@ -95,3 +96,26 @@ class Wanders(Tidy):
 
     def reward(self):
         return random.random() + np.random.random()
+
+
+class Latched(Tidy):
+    """Its reset forgets to clear the flag that an odd seed's last step sets."""
+
+    won = False
+
+    def step(self, action):
+        super().step(action)
+        self.won = self.won or (self.count == 6 and self.seed % 2 == 1)
+        return StepResult(0.0, self.won)
+
+
+class Cancelled(Tidy):
+    """Seed 1 raises what isn't an Exception, and seed 2 what can't be printed."""
+
+    def step(self, action):
+        np.seterr(all="ignore")
+        if self.seed == 1:
+            raise asyncio.CancelledError
+        if self.seed == 2:
+            raise type("Unprintable", (Exception,), {"__str__": None})
+        return super().step(action)

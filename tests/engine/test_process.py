@@ -101,3 +101,10 @@ def test_an_environment_that_wont_close_loses_no_result(cli, seeker):
 def test_an_option_of_two_types_is_refused_in_one_line(refused, seeker, flag, value, message):
     [line] = refused("rollout", "--ckpt", seeker, flag, value).splitlines()
     assert message in line
+
+
+def test_whatever_a_task_raises_ends_only_its_episode_and_numpy_is_left_as_found():
+    before = np.geterr()
+    run = rollout(Scripted(**SEEK_GOAL), env=f"{UNRULY}:Cancelled", episodes=4)
+    assert [each.error for each in run.episodes] == [None, "CancelledError: ", "Unprintable", None]
+    assert np.geterr() == before

@@ -3,7 +3,7 @@ import pytest
 
 from roboeval import rollout
 from roboeval.store.episode import read_first_frames
-from tests.support import ASSETS, COUNTER, SLIDER, Scripted
+from tests.support import ASSETS, COUNTER, SEEK_GOAL, SLIDER, Scripted
 
 UNRULY = f"{ASSETS}/unruly.py"
 
@@ -41,3 +41,9 @@ def test_a_blank_first_frame_warns_and_is_kept():
     kept = [read_first_frames(run.path / f"ep0{index}") for index in range(4)]
     assert [list(frames) for frames in kept] == [["eye 8x4"]] * 3 + [[]]
     np.testing.assert_array_equal(kept[0]["eye 8x4"], np.zeros((4, 8, 3), np.uint8), strict=True)
+
+
+def test_a_success_flag_that_reset_leaves_set_warns():
+    run = rollout(Scripted(**SEEK_GOAL), env=f"{UNRULY}:Latched", episodes=4, no_video=True)
+    [warning] = run.manifest.warnings
+    assert "depend on each other" in warning

@@ -86,3 +86,9 @@ def test_a_restored_checkpoint_is_found_and_keeps_its_name(cli, run):
     assert cli("restore", "a.zip", "-o", "back").code == 0
     resumed = rollout(resume="back/seven", episodes=2)
     assert (resumed.label, resumed.step, len(resumed.episodes)) == ("step7", 7, 2)
+
+
+def test_an_emptied_episode_is_run_again(run, caplog):
+    (run.path / "ep00/episode.json").write_text("")
+    assert rollout(resume=run.path).episodes == run.episodes
+    assert "run again" in caplog.text
