@@ -24,7 +24,7 @@ class CheckpointError(RoboevalError):
 
 
 class NoFactoryError(CheckpointError):
-    """A file holds weights, and nothing says which model they are for."""
+    """A checkpoint holds weights, and nothing says which model they are for."""
 
     def __init__(self, origin: str, format: str, values: int, spec: dict[str, Any]) -> None:
         super().__init__(origin, format, values, spec)
@@ -91,6 +91,7 @@ def users_traceback(error: BaseException) -> str:
 
 
 def nearest(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that is spelled most like `name`, if any is close."""
     return next(iter(difflib.get_close_matches(name, list(choices), n=1)), None)
 
 
@@ -103,15 +104,18 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:
+    """Items joined by commas, with `...` in place of those past `most`."""
     texts = [str(item) for item in items]
     return ", ".join(texts if len(texts) <= most else [*texts[:most], "..."])
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as `1 run` or `3 runs`."""
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def percent_range(interval: tuple[float, float]) -> str:
+    """An interval of shares as text, such as `12.5% to 80.0%`."""
     return f"{interval[0]:.1%} to {interval[1]:.1%}"
 
 
@@ -123,10 +127,10 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that could redraw a terminal or break a table's row."""
+    """Text without the control characters that could redraw a terminal or break a table's row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def storable(text: str) -> str:
-    """With escapes for what UTF-8 can't hold, such as the stray bytes of a file name."""
+    """Text with escapes for what UTF-8 can't hold, such as the stray bytes of a file name."""
     return text.encode(errors="backslashreplace").decode()

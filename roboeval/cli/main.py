@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from roboeval.cli import compare, export, inspect, rollout, runs, sweep
+from roboeval.cli import checkpoints, rollout, runs, sweep
 from roboeval.engine.process import keep_freed_memory, survive_closed_streams
 from roboeval.errors import (
     DamagedArchiveError,
@@ -34,18 +34,18 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "rollout": rollout.rollout_command,
-    "compare": compare.compare_command,
-    "report": compare.report_command,
+    "compare": runs.compare_command,
+    "report": runs.report_command,
     "list": runs.list_command,
     "render": rollout.render_command,
     "archive": runs.archive_command,
     "verify": runs.verify_command,
     "restore": runs.restore_command,
     "sweep": sweep.sweep_command,
-    "export": export.export_command,
-    "parity": export.parity_command,
-    "inspect": inspect.inspect_command,
-    "doctor": inspect.doctor_command,
+    "export": checkpoints.export_command,
+    "parity": checkpoints.parity_command,
+    "inspect": checkpoints.inspect_command,
+    "doctor": rollout.doctor_command,
 }
 
 
@@ -87,6 +87,8 @@ def _global_flags(
 
 
 class _AboveProgressBars(logging.Handler):
+    """A log handler that writes to stderr without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
@@ -95,7 +97,7 @@ class _AboveProgressBars(logging.Handler):
 
 
 def run(arguments: list[str] | None = None) -> int:
-    """Returns the exit code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    """Run a command line, and return its code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     log, handler = logging.getLogger("roboeval"), _AboveProgressBars()
     level, propagate = log.level, log.propagate
     log.addHandler(handler)
@@ -128,6 +130,7 @@ def _report(error: RoboevalError) -> None:
 
 
 def main() -> None:
+    """Set the process up for a command, run it, and exit with its code."""
     # A job scheduler's SIGTERM is wound up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_freed_memory()

@@ -56,6 +56,7 @@ StopOnSuccess = Annotated[
 
 
 def given(flags: dict[str, Any], *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The flags that were given, as config keys, less those in `leave_out`."""
     return {
         name: value
         for name, value in flags.items()

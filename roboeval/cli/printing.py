@@ -1,4 +1,4 @@
-"""The results of a rollout and of a sweep, for a terminal."""
+"""The commands' results as text for a terminal."""
 
 from __future__ import annotations
 
@@ -6,22 +6,26 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from tabulate import tabulate
 from tqdm import tqdm
 
+from roboeval.analysis.tables import mean_ms, verdicts
 from roboeval.errors import first_line, percent_range, printable
 from roboeval.store.manifest import Latency
-from roboeval.store.run import Run
+from roboeval.store.run import Run, size_of
 from roboeval.store.score import Score, describe_rule
 from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
 
 if TYPE_CHECKING:  # A rollout doesn't wait for scipy.
+    from roboeval.export.results import ClosedLoop, Export, OutputError, Parity, Side
     from roboeval.sweep.grid import Cell
     from roboeval.sweep.race import Outcome
     from roboeval.sweep.sweep import Sweep
 
 
 def describe_run(run: Run) -> str:
+    """A finished rollout as text: what was run, its score, and the times of its phases."""
     manifest, summary = run.manifest, run.summary
     assert manifest is not None
     assert summary is not None
@@ -42,6 +46,7 @@ def describe_run(run: Run) -> str:
 
 
 def short_path(path: str | Path) -> str:
+    """A path relative to the working folder, if it lies inside that."""
     inside = Path(path).is_relative_to(Path.cwd())
     return os.path.relpath(path) if inside else str(path)
 
@@ -68,6 +73,7 @@ def _percentiles(latency: Latency | None) -> str:
 
 
 def size_text(size: int) -> str:
+    """A number of bytes as text, such as `1.20MB`."""
     return str(tqdm.format_sizeof(size, "B"))
 
 
@@ -93,18 +99,20 @@ def _phase_table(timing: TimingSummary) -> str:
 
 
 def describe_cell(cell: Cell, run: Run) -> str:
-    """One line, for a watch to print as each cell ends."""
-    row = _row(cell, run)
+    """A sweep's cell as one line, for a watch to print as each ends."""
+    row = _cell_row(cell, run)
     label = row.pop("")
     return f"{label}: " + ", ".join(f"{name} {value}" for name, value in row.items())
 
 
 def describe_grid(sweep: Sweep) -> str:
-    rows = [_row(cell, run) for cell, run in sweep.runs.items()]
+    """A sweep as a table with a row for each cell, followed by those that were left out."""
+    rows = [_cell_row(cell, run) for cell, run in sweep.runs.items()]
     return tabulate(rows, "keys", disable_numparse=True) + _left_out(sweep)
 
 
 def describe_race(sweep: Sweep, outcome: Outcome) -> str:
+    """A race as a table with each cell's fate, followed by the winner or those still tied."""
     names = ", ".join(printable(cell.label) for cell in outcome.standing)
     if len(outcome.standing) > 1:
         kept, ending = "tied", f"Still tied at the budget: {names}"
@@ -115,7 +123,7 @@ def describe_race(sweep: Sweep, outcome: Outcome) -> str:
     results = dict.fromkeys(outcome.standing, kept) | dict.fromkeys(outcome.dropped, "dropped")
     rows = []
     for cell, run in sweep.runs.items():
-        row = _row(cell, run)
+        row = _cell_row(cell, run)
         del row["95% interval"]  # It assumes a number of episodes that was fixed beforehand.
         rows.append(row | {"race": results.get(cell, "left out")})
     used = sum(len(run.episodes) for run in sweep.runs.values())
@@ -128,7 +136,7 @@ def _left_out(sweep: Sweep) -> str:
     return "\n  ".join(["\n\nLeft out:", *lines]) if lines else ""
 
 
-def _row(cell: Cell, run: Run) -> dict[str, object]:
+def _cell_row(cell: Cell, run: Run) -> dict[str, object]:
     score = run.score
     return {
         "": printable(cell.label),
@@ -138,3 +146,148 @@ def _row(cell: Cell, run: Run) -> dict[str, object]:
         "reward": f"{run.avg_reward:.6g}" + (" (cut short)" if score.not_ok else ""),
         "not ok": score.not_ok,
     }
+
+
+def describe_runs(runs: list[Run]) -> str:
+    """A table with a row for each run, oldest first."""
+    rows = [
+        {name: printable(cell) for name, cell in _list_row(run).items()}
+        for run in sorted(runs, key=lambda run: run.started_at)
+    ]
+    return tabulate(rows, "keys", disable_numparse=True)
+
+
+def _list_row(run: Run) -> dict[str, str]:
+    config, done = run.manifest.config if run.manifest else {}, len(run.episodes)
+    planned, not_ok = config.get("episodes", done), run.score.not_ok
+    step_ms = run.timing.all_steps_ms.loop_total.mean if run.timing else None
+    rule = " (final)" if config.get("success_rule") == "final" else ""
+    return {
+        "checkpoint": run.label,
+        "task": run.manifest.task if run.manifest else "-",
+        "episodes": str(done) if done == planned else f"{done} of {planned}",
+        "success": "-" if run.success_rate is None else f"{run.success_rate:.1%}{rule}",
+        "control rate": f"{1000 / step_ms:.0f} Hz" if step_ms else "-",
+        "date": f"{run.started_at.astimezone():%Y-%m-%d %H:%M}",
+        "status": f"{run.status}, {not_ok} not ok" if not_ok else run.status,
+        "size": size_text(size_of(run)),
+        "folder": short_path(run.path),
+    }
+
+
+def describe_checkpoint(facts: dict[str, Any]) -> str:
+    """What `inspect` found, as text, ending in the spec as YAML."""
+    spec, lines = facts.pop("spec"), []
+    for name, fact in facts.items():
+        first, *rest = map(printable, _fact_lines(fact))
+        lines += [f"{name:<11} {first}", *(f"{'':<11} {text}" for text in rest)]
+    if not spec:
+        return "\n".join([*lines, "spec        none"])
+    as_yaml = yaml.safe_dump({"policy": spec}, sort_keys=False, default_flow_style=None)
+    return "\n".join([*lines, "", as_yaml.rstrip()])
+
+
+def _fact_lines(fact: Any) -> list[str]:
+    if isinstance(fact, dict):
+        return [f"{name}  {port}" for name, port in fact.items()]
+    if isinstance(fact, int):
+        return [f"{fact:,}"]
+    return [fact or "not known until it runs"]
+
+
+def describe_export(export: Export, out: Path) -> str:
+    """An export's result as text. `out` is the file's path as the user gave it."""
+    blocks = [describe_parity(export.parity)] if export.parity else []
+    if export.written and export.left_to_spec:
+        heading = (
+            "The graph holds only the model. These steps are left to the spec in the file's "
+            "metadata:\nroboeval takes them, and any other runtime must too."
+        )
+        blocks.append("\n  ".join([heading, *map(printable, export.left_to_spec)]))
+    blocks.append(f"Wrote {out}." if export.written else f"{out} was not written.")
+    return "\n\n".join(blocks)
+
+
+def describe_parity(parity: Parity) -> str:
+    """A parity check's result as text, ending in its conclusion."""
+    origin = "recorded from episodes" if parity.recorded else "drawn from a seed"
+    inputs = ", ".join(f"{name} {port}" for name, port in parity.inputs.items())
+    blocks = [
+        f"first   {_side(parity.a)}\nsecond  {_side(parity.b)}\n"
+        f"inputs  {inputs}; {parity.rows} rows {origin}"
+    ]
+    if parity.open_loop:
+        blocks.append(_open_loop(parity.open_loop))
+    if parity.closed_loop:
+        blocks.append(f"{_scores(parity.closed_loop)}\n{_divergence(parity.closed_loop)}")
+        if parity.margin is not None or not parity.scores_agree:
+            verdict = verdicts(parity.closed_loop.comparison)[0]
+            blocks.append(f"{verdict.headline}: {verdict.details[0]}")
+    endings = [
+        *(f"note: {note}" for note in parity.notes),
+        *(f"FAILED: {failure}" for failure in parity.failures),
+        _conclusion(parity),
+    ]
+    return "\n\n".join([*blocks, "\n".join(map(printable, endings))])
+
+
+def _conclusion(parity: Parity) -> str:
+    if not parity.passed:
+        return "Parity failed."
+    if parity.within_margin:
+        return f"Parity passed within the margin of {parity.margin:g}."
+    if parity.scores_agree is None:
+        return "Parity passed in the open loop. No scores were compared."
+    if not parity.scores_agree:
+        return (
+            "No check failed, but the scores aren't shown to be the same. "
+            "--margin POINTS tests whether the second model is close enough."
+        )
+    return "Parity passed."
+
+
+def _side(side: Side) -> str:
+    facts = [f"{side.backend} on {side.device}"]
+    if side.parameters is not None:
+        facts.append(f"{side.parameters:,} parameters")
+    facts += [f"{key} {value}" for key, value in side.details.items() if "tf32" in key]
+    return f"{short_path(side.path)}: {', '.join(facts)}"
+
+
+def _open_loop(errors: list[OutputError]) -> str:
+    rows = [
+        {
+            "output": printable(error.output),
+            "batch": error.batch_size,
+            "shape": list(error.shape),
+            "max abs": error.max_abs_error,
+            "max rel": error.max_rel_error,
+            "where": error.where and list(error.where),
+            "": "ok" if error.passed else "FAILED",
+        }
+        for error in errors
+    ]
+    return tabulate(rows, "keys", floatfmt=".1e", missingval="-")
+
+
+def _scores(closed_loop: ClosedLoop) -> str:
+    rows = [
+        {
+            "": run.label,
+            "success": None if run.successes is None else f"{run.successes}/{run.episodes}",
+            "reward": run.avg_reward,
+            "ms a call": mean_ms(run, "model_forward_steps_ms", "inference"),
+        }
+        for run in closed_loop.comparison.runs
+    ]
+    return tabulate(rows, "keys", floatfmt=("", "", ".6g", ".3f"), missingval="-")
+
+
+def _divergence(closed_loop: ClosedLoop) -> str:
+    episodes = len(closed_loop.first_parting_step)
+    steps = [step for step in closed_loop.first_parting_step.values() if step is not None]
+    if not steps:
+        return f"The actions agree at every step of all {episodes} episodes, within the tolerance."
+    return (
+        f"The actions diverge in {len(steps)} of {episodes} episodes, first at step {min(steps)}."
+    )

@@ -1,4 +1,4 @@
-"""`roboeval rollout` and `render`."""
+"""The commands that run the simulator: `rollout`, `render` and `doctor`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def rollout_command(
     episodes: Annotated[int | None, Option(metavar="N", help="[default: 5]")] = None,
     camera: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A camera to film; repeat for more. [default: the first]"),
+        Option(metavar="NAME", help="A camera to record; repeat for more. [default: the first]"),
     ] = None,
     env: shared.Env = None,
     config: shared.Config = None,
@@ -53,7 +53,7 @@ def rollout_command(
         float | None, Option(metavar="M", help="Average overlapping chunks, weighted exp(-M i).")
     ] = None,
     no_video: Annotated[
-        bool | None, Option("--no-video/--video", help="Film nothing, or film despite a config.")
+        bool | None, Option("--no-video/--video", help="Turn videos off, or on despite a config.")
     ] = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,
@@ -80,7 +80,7 @@ def rollout_command(
         float | None, Option(metavar="S", help="End an episode after this much wall time.")
     ] = None,
 ) -> None:
-    """Run a checkpoint for some episodes, film them and write a run folder.
+    """Run a checkpoint for some episodes, record videos and write a run folder.
 
     \b
     Example:
@@ -109,7 +109,7 @@ def render_command(
     video_quality: shared.VideoQuality = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing videos.")] = False,
 ) -> None:
-    """Film a finished run from another camera, without its policy.
+    """Record videos of a finished run from another camera, without its policy.
 
     \b
     Example:
@@ -120,3 +120,21 @@ def render_command(
 
     for path in render_run(run, options, episode, overwrite):
         print(path)
+
+
+def doctor_command() -> None:
+    """Check OpenGL, ffmpeg, CUDA and clashing wheels, and give the fix for each problem.
+
+    \b
+    Example:
+      roboeval doctor
+    """
+    from roboeval.engine.doctor import examine
+
+    failed = False
+    for name, finding in examine():
+        print(f"{finding.level:<8} {name:<13} {finding.detail}")
+        if finding.fix:
+            print(f"{'':<22} {finding.fix}")
+        failed |= finding.level == "problem"
+    raise Exit(failed)

@@ -29,7 +29,7 @@ _UNION_BRANCH = re.compile(r"str|int|float|bool|constrained-\w+|[a-z-]+\[.*\]")
 
 
 class Frozen(BaseModel):
-    """Immutable, with unknown keys and non-finite numbers refused."""
+    """The base of every config model: immutable, and refusing unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -42,7 +42,9 @@ class Frozen(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _name_the_nearest_key(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
+        if not isinstance(data, Mapping):
+            return data
+        for key in data:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
         return data
@@ -60,6 +62,7 @@ class Role(Enum):
 
     @property
     def is_measurement(self) -> bool:
+        """Whether a field with this role can change a score."""
         return self not in (Role.PRESENTATION, Role.EXECUTION)
 
 

@@ -35,12 +35,13 @@ class EnvSpec(Frozen):
     max_steps: PositiveInt | None = None
     """The step limit, unless the run sets its own."""
     cameras: tuple[str, ...] = ()
-    """The first one is filmed by default."""
+    """The first one is recorded by default."""
     camera_sizes: dict[str, tuple[int, int]] = {}
     """(width, height) of the cameras that a policy may see at one size only."""
 
     @property
     def action_size(self) -> int:
+        """The length of an action: its continuous values, then an index for each choice."""
         return self.action_dim + len(self.action_branches)
 
 
@@ -62,6 +63,8 @@ UNCHANGED = (1.0, 1.0)
 
 
 class Perturbation(Frozen):
+    """Noise and edits to the model that make episodes harder, drawn from each one's seed."""
+
     state_noise: NonNegativeFloat = 0
     """The std of Gaussian noise on each floating-point state value that the policy reads."""
     action_noise: NonNegativeFloat = 0
@@ -78,8 +81,10 @@ class Perturbation(Frozen):
 
     @property
     def adds_noise(self) -> bool:
+        """Whether it changes what the policy reads or does."""
         return bool(self.state_noise or self.action_noise or self.pixel_noise)
 
     @property
     def edits_model(self) -> bool:
+        """Whether it changes the MuJoCo model."""
         return bool(self.camera_offset) or {self.light, self.mass, self.friction} != {UNCHANGED}

@@ -28,7 +28,7 @@ ConfigSource = RolloutConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def merged(*layers: Mapping[str, Any]) -> Layer:
-    """Later layers win. Mappings are merged key by key, and anything else is replaced."""
+    """The layers as one. Later ones win, and mappings are merged key by key."""
     result: Layer = {}
     for layer in layers:
         for key, value in layer.items():
@@ -40,7 +40,7 @@ def merged(*layers: Mapping[str, Any]) -> Layer:
 
 
 def flattened(nested: Mapping[str, Any], prefix: str = "") -> Layer:
-    """With dotted keys."""
+    """A nested mapping as a flat one, with dotted keys."""
     flat: Layer = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
@@ -49,6 +49,7 @@ def flattened(nested: Mapping[str, Any], prefix: str = "") -> Layer:
 
 
 def layer_from(source: ConfigSource, origin: str = "config") -> Layer:
+    """The keys that a file, a mapping or a config sets, checked and with absolute paths."""
     if isinstance(source, str | os.PathLike):
         return _read_layer(Path(source))
     return _as_layer(source or {}, origin, Path.cwd())
@@ -114,7 +115,7 @@ MAX_VALUES = 200_000
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number and `010` as ten, and refuses a key that is given twice."""
+    """A YAML loader that reads `1e-3` as a number and `010` as ten, and refuses repeated keys."""
 
     _depth = 0
 
@@ -151,6 +152,7 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
+    """Parse YAML within limits of size and depth. A fault is a ConfigError that names `origin`."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{origin} is over the limit of {MAX_BYTES:,} bytes for a config.")
     try:
@@ -172,6 +174,7 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    """Read a YAML file as `parse_yaml` does."""
     try:
         with path.open("rb") as file:
             return parse_yaml(file.read(MAX_BYTES + 1), str(path))

@@ -72,7 +72,7 @@ class RolloutConfig(Frozen):
     perturb: OfConditions[Perturbation] = Field(default_factory=Perturbation)
 
     camera: Presentation[Names] = ()
-    """The cameras to film. The environment's first if not given."""
+    """The cameras to record videos from. The environment's first if not given."""
     no_video: Presentation[bool] = False
     video_size: Presentation[Size] = (640, 480)
     video_fps: Presentation[PositiveFloat] = 25.0

@@ -12,7 +12,7 @@ _KEYPOINTS = 16
 
 
 class DemoNetwork(nn.Module):
-    """From qpos [B, 14] and an image [B, 3, 96, 96] to actions [B, 16, 14], all normalised."""
+    """The demo policy's network. Its inputs and its output are normalised."""
 
     grid: torch.Tensor
 
@@ -38,6 +38,7 @@ class DemoNetwork(nn.Module):
         )
 
     def forward(self, qpos: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+        """Predict actions [B, 16, 14] from qpos [B, 14] and an image [B, 3, 96, 96]."""
         attention = (4 * self.heatmaps(image)).flatten(2).softmax(dim=2)
         keypoints = (attention @ self.grid).flatten(1)
         actions: torch.Tensor = self.head(torch.cat([qpos, 3 * keypoints], dim=1))

@@ -45,6 +45,7 @@ class DemoTransfer(MujocoTask):
         self._judged: object = None
 
     def initialize(self, rng: np.random.Generator) -> None:
+        """Put the arms at home, and the cube at a random place and yaw on the table."""
         self.data.qpos[self._joints] = self.data.ctrl[:] = HOME
         for side in ("left", "right"):
             self.data.joint(f"{side}_gripper_mirror").qpos = self.data.joint(f"{side}_gripper").qpos
@@ -54,12 +55,15 @@ class DemoTransfer(MujocoTask):
         self._stage, self._judged = 0, None
 
     def observe(self) -> Mapping[str, np.ndarray]:
+        """The state `qpos`: the 14 actuated joints' positions."""
         return {"qpos": self.data.qpos[self._joints]}
 
     def reward(self) -> float:
+        """The stage that holds at this step, from 0 to 4."""
         return float(self._current_stage())
 
     def success(self) -> bool:
+        """Whether the receiver alone holds the cube, off the table."""
         return self._stage == 4
 
     def _current_stage(self) -> int:

@@ -16,8 +16,8 @@ from roboeval.errors import EnvError, InvalidActionError
 from roboeval.policy.actions import ActionDecoder
 from roboeval.policy.base import Arrays
 from roboeval.policy.inputs import Frames, InputBuilder, Needs
+from roboeval.sim.control import Hold
 from roboeval.sim.env import Env
-from roboeval.sim.hold import Hold
 from roboeval.sim.perturb import perturbed
 
 

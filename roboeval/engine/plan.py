@@ -16,7 +16,7 @@ from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request
-from roboeval.sim.hold import HoldKind
+from roboeval.sim.control import HoldKind
 from roboeval.sim.suite import Task
 from roboeval.store.manifest import CheckpointRecord
 

@@ -33,9 +33,8 @@ from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
 from roboeval.policy.formats import open_policy
 from roboeval.policy.inputs import views_of
-from roboeval.sim.clock import control_rate
+from roboeval.sim.control import Hold, control_rate
 from roboeval.sim.env import Env, Replayable
-from roboeval.sim.hold import Hold
 from roboeval.sim.loading import check_frames
 from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.sim.perturb import check_perturbation

@@ -21,8 +21,8 @@ from roboeval.errors import (
     users_traceback,
 )
 from roboeval.policy.inputs import Frames
+from roboeval.sim.control import Hold
 from roboeval.sim.env import Env, Replayable, Snapshot, StepResult, as_flag
-from roboeval.sim.hold import Hold
 from roboeval.sim.mujoco.simulation import check_stable, unwatched_data
 from roboeval.sim.video import stack_snapshots
 from roboeval.store.episode import Episode, Status, write_episode, write_first_frames

@@ -18,7 +18,7 @@ import numpy as np
 
 from roboeval.engine.environments import hash_of_start, start_trial
 from roboeval.engine.plan import Plan, TaskPlan, Trial, seed_globals
-from roboeval.sim.clock import timed_step
+from roboeval.sim.control import timed_step
 from roboeval.sim.env import Env
 from roboeval.sim.mujoco.simulation import start_hash
 from roboeval.store import layout

@@ -21,7 +21,7 @@ from roboeval.policy.base import Arrays, Model
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.inputs import Frames, InputBuilder
 from roboeval.policy.probes import probe
-from roboeval.sim.clock import StepLength, timed_step
+from roboeval.sim.control import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
 from roboeval.sim.mujoco.simulation import simulation_of, start_hash
 from roboeval.sim.suite import Task

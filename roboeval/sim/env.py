@@ -25,7 +25,10 @@ class StepResult(NamedTuple):
 
 
 def as_flag(value: Any, name: str = "success") -> bool | None:
-    """Not `bool`, for which a distance or an uncalled method is a success."""
+    """A yes or no from an environment, as a bool. Anything but None, 0 or 1 is an error.
+
+    `bool` alone would take a distance, or a method that wasn't called, for a success.
+    """
     if value is None or value is True or value is False:
         return value
     is_one_value = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
@@ -49,13 +52,14 @@ class Env(Protocol):
     """
 
     @property
-    def spec(self) -> EnvSpec: ...
+    def spec(self) -> EnvSpec:
+        """Its state, cameras, action and clock."""
 
     def reset(self, seed: int) -> StepResult:
         """Start an episode that depends on nothing but `seed`. Only `success` is read."""
 
     def step(self, action: np.ndarray) -> StepResult:
-        """Advance one control period."""
+        """Advance one control period with an action of shape [spec.action_size]."""
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
         """The current value of these state keys."""
@@ -63,13 +67,16 @@ class Env(Protocol):
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
         """An upright RGB frame, uint8 [height, width, 3]. `size` is (width, height)."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free its renderers and whatever else it holds."""
 
 
 @runtime_checkable
 class Replayable(Protocol):
     """An environment whose past states can be drawn again."""
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """All that is needed to draw the present state again."""
 
-    def restore(self, snapshot: Snapshot) -> None: ...
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, far enough to draw it."""

@@ -10,7 +10,8 @@ from roboeval.config.env import EnvSpec
 from roboeval.demo.task import DemoTransfer
 from roboeval.errors import EnvError
 from roboeval.sim.env import Env
-from roboeval.sim.mujoco import callbacks, gl
+from roboeval.sim.mujoco import gl
+from roboeval.sim.mujoco.simulation import callbacks_set_aside, confine_callbacks
 from roboeval.user_code import load_object, names_a_file, users_code
 
 if TYPE_CHECKING:
@@ -21,11 +22,12 @@ _ENV_MEMBERS = ("spec", "reset", "step", "read", "render", "close")
 
 
 def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
+    """Make the environment that a value of `--env` names, with these constructor arguments."""
     scope, doing = gl.Scope(), f"Making the environment {name}"
     with users_code(doing), scope:
         # A file runs once, so a MuJoCo callback that it sets on import is no one copy's own.
         factory = load_object(name) if names_a_file(name) else None
-    with users_code(doing), callbacks.set_aside() as own_callbacks:
+    with users_code(doing), callbacks_set_aside() as own_callbacks:
         with scope:
             env = _construct(name, factory, kwargs)
         if _is_gymnasium(env):
@@ -40,7 +42,7 @@ def make_env(name: str, kwargs: Mapping[str, Any]) -> Env:
             )
         if not isinstance(env.spec, EnvSpec):
             raise EnvError(f"The `spec` of {name} must be a roboeval.EnvSpec.")
-    callbacks.confine(env, own_callbacks)
+    confine_callbacks(env, own_callbacks)
     return env
 
 
@@ -54,14 +56,16 @@ def check_frames(env: Env, views: Iterable[tuple[str, tuple[int, int]]]) -> None
         views: The policy's (camera, (width, height)) pairs.
     """
     if _is_gymnasium(env):
+        from roboeval.sim.adapters.gym_frames import View
+
+        known = [View(camera, size) for camera, size in views if camera in env.spec.cameras]
         with users_code("Drawing a frame"):
-            env.check_frames([view for view in views if view[0] in env.spec.cameras])
+            env.check_frames(known)
 
 
 def _is_gymnasium(env: object) -> TypeGuard[GymEnv]:
-    adapters = sys.modules.get(
-        "roboeval.sim.adapters.gymnasium"
-    )  # Importing Gymnasium takes a while.
+    # Not imported here, since importing Gymnasium takes a while.
+    adapters = sys.modules.get("roboeval.sim.adapters.gymnasium")
     return adapters is not None and isinstance(env, adapters.GymEnv)
 
 

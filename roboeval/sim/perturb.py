@@ -16,7 +16,7 @@ from roboeval.sim.mujoco.simulation import Simulation, simulation_of
 
 
 def check_perturbation(env: Env, perturb: Perturbation, policy: PolicySpec) -> None:
-    """One that could have no effect would pass for robustness."""
+    """Refuse a perturbation that could have no effect, since it would pass for robustness."""
     simulation, cameras = simulation_of(env), policy.cameras
     if perturb.edits_model and simulation is None:
         raise ConfigError("This environment has no MuJoCo model for `perturb` to change.")
@@ -36,7 +36,11 @@ def check_perturbation(env: Env, perturb: Perturbation, policy: PolicySpec) -> N
 
 
 def perturbed(env: Env, perturb: Perturbation, cameras: Collection[str], seed: int) -> Env:
-    """The next reset undoes the edits. Each kind has a stream, so adding one changes no other."""
+    """The environment, just reset, with a perturbation applied for one episode.
+
+    The next reset undoes the edits. Each kind of noise has a stream of its own, so adding one
+    changes no other. `cameras` are the policy's.
+    """
     if not (perturb.edits_model or perturb.adds_noise):
         return env
     edits, *noises = np.random.default_rng(seed).spawn(4)
@@ -62,13 +66,20 @@ def _edit(
     for part in ("ambient", "diffuse", "specular"):
         getattr(model, f"light_{part}")[:] *= light
         getattr(model.vis.headlight, part)[:] *= light
-    for name in sorted(cameras) if perturb.camera_offset else ():
+    if perturb.camera_offset:
+        _move_cameras(model, cameras, perturb.camera_offset, rng)
+    mujoco.mj_forward(model, simulation.data)
+
+
+def _move_cameras(
+    model: mujoco.MjModel, cameras: Collection[str], metres: float, rng: np.random.Generator
+) -> None:
+    for name in sorted(cameras):
         direction = rng.standard_normal(3)
         camera = model.camera(name)
         # A camera that tracks a body is placed by one of the last two.
         for position in (camera.pos, camera.pos0, camera.poscom0):
-            position += perturb.camera_offset * direction / np.linalg.norm(direction)
-    mujoco.mj_forward(model, simulation.data)
+            position += metres * direction / np.linalg.norm(direction)
 
 
 def _scale_mass(model: mujoco.MjModel, factor: float) -> None:
@@ -91,7 +102,7 @@ def _takes_noise(key: str, value: np.ndarray) -> bool:
 
 
 class _Noisy:
-    """What the policy reads and does. Snapshots and videos keep to the real environment."""
+    """An environment with noise on what the policy reads and does, but not on its videos."""
 
     def __init__(
         self, env: Env, perturb: Perturbation, rngs: Sequence[np.random.Generator]

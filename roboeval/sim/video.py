@@ -41,19 +41,22 @@ class EpisodeVideo:
             self._cleanup = stack.pop_all()
 
     def add_frame(self) -> None:
+        """Draw the environment's present state into each camera's video."""
         for camera, encoder in self._encoders.items():
             encoder.write(self._env.render(camera, self._size))
 
     def finish(self) -> None:
+        """Complete the videos, and give them their names."""
         for encoder in self._encoders.values():
             encoder.finish()
 
     def close(self) -> None:
+        """Stop the encoders, discarding any video that wasn't finished."""
         self._cleanup.close()
 
 
 def use_quality(env: Env, quality: VideoQuality) -> None:
-    """Set up an environment that is kept for filming. A policy must never see its frames."""
+    """Set up an environment that is kept for videos. A policy must never see its frames."""
     if simulation := simulation_of(env):
         if quality == "auto":
             quality = "fast" if gl.is_software() else "high"
@@ -84,11 +87,13 @@ def stack_snapshots(snapshots: list[Snapshot]) -> dict[str, np.ndarray]:
 
 
 def snapshot_at(states: Mapping[str, np.ndarray], step: int) -> Snapshot:
+    """The snapshot after `step` steps, from what `stack_snapshots` gave."""
     from_end = max(len(rows) for rows in states.values()) - step
     return {key: rows[-from_end] for key, rows in states.items() if len(rows) >= from_end}
 
 
 def ffmpeg_path() -> str:
+    """The ffmpeg program that encodes videos."""
     try:
         return str(imageio_ffmpeg.get_ffmpeg_exe())
     except RuntimeError as error:
@@ -121,6 +126,7 @@ class Encoder:
             raise RenderError(f"ffmpeg won't start: {error}.") from error
 
     def write(self, frame: np.ndarray) -> None:
+        """Add a frame, uint8 [height, width, 3]."""
         if frame.shape != self._shape or frame.dtype != np.uint8:
             raise RenderError(
                 f"The environment drew a {frame.dtype} frame of shape {frame.shape}, "
@@ -133,6 +139,7 @@ class Encoder:
             raise self._failure() from None
 
     def finish(self) -> None:
+        """Wait for ffmpeg to succeed, and give the file its name."""
         self._process.communicate()
         if self._process.returncode:
             raise self._failure()

@@ -14,8 +14,13 @@ from hypothesis import strategies as st
 
 from roboeval import EnvSpec, MujocoTask, RoboevalError, StepResult, rollout
 from roboeval.sim.loading import make_env
-from roboeval.sim.mujoco import callbacks
-from roboeval.sim.mujoco.simulation import mujoco_data, reset_env, start_hash, unwatched_data
+from roboeval.sim.mujoco.simulation import (
+    installed_callbacks,
+    mujoco_data,
+    reset_env,
+    start_hash,
+    unwatched_data,
+)
 from roboeval.sim.video import snapshot_at, stack_snapshots
 from tests.assets.tasks import Slider
 from tests.support import SLIDER, Scripted, read_video
@@ -261,7 +266,7 @@ class Mirror(torch.nn.Module):
 def test_a_pd_loop_equals_a_plain_loop_with_video_and_batches(kind):
     options = {"max_steps": 6, "camera": "above", "video_size": "32x32"}
     run = rollout(Mirror(), env=env_name(kind), episodes=3, batch_size=2, **options)
-    assert not callbacks.installed()
+    assert not installed_callbacks()
     for episode in run.episodes:
         model = cart()
         data, total = mujoco.MjData(model), 0
@@ -292,7 +297,7 @@ def test_a_callers_callback_that_an_environment_clears_is_kept_out_of_it():
     try:
         make_env(name, {}).step(np.zeros(1))
         assert not calls
-        assert list(callbacks.installed()) == ["mjcb_control"]
+        assert list(installed_callbacks()) == ["mjcb_control"]
     finally:
         mujoco.set_mjcb_control(None)
 

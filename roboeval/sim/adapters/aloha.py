@@ -18,6 +18,8 @@ POLICY_CAMERA = "top"
 
 
 class AlohaEnv(MujocoGymEnv):
+    """A gym-aloha environment whose cameras are drawn only on demand."""
+
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         core: Any = env.unwrapped
         task = core._env.task
@@ -55,9 +57,11 @@ class AlohaEnv(MujocoGymEnv):
         return tuple(dict.fromkeys([POLICY_CAMERA, *self.simulation.cameras.names]))
 
     def rest_action(self) -> np.ndarray:
+        """The joints' present positions, [14], as targets."""
         return self.read(["agent_pos"])["agent_pos"]
 
     def step(self, action: np.ndarray) -> StepResult:
+        """Step, with dm_control's PhysicsError raised as a DivergedError."""
         try:
             return super().step(action)
         except PhysicsError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import mujoco
@@ -17,8 +17,13 @@ from roboeval.sim.mujoco.simulation import Simulation
 
 log = logging.getLogger(__name__)
 
-View = tuple[str, tuple[int, int]]
-"""A camera, and a (width, height)."""
+
+class View(NamedTuple):
+    """A camera that a policy reads, and the (width, height) that it reads it at."""
+
+    camera: str
+    size: tuple[int, int]
+
 
 OWN_RENDER = "render"
 """The camera that is the environment's own `render()`."""
@@ -37,7 +42,7 @@ def cameras_to_replace(
 
     That picture stands for the model's camera that it looks through, or else for `free`.
     """
-    cameras = {camera for camera, _ in views}
+    cameras = {view.camera for view in views}
     try:
         own = draw_own()
         through = _camera_behind(draw_own, simulation, own)

@@ -34,6 +34,10 @@ _ROBOTICS = ("Fetch", "HandReach", "HandManipulate", "Adroit", "PointMaze", "Ant
 
 
 def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
+    """Make and adapt the environment of an id, or of `module:Id`.
+
+    `also_known` is a name other than an id, to be suggested if this one is unknown.
+    """
     module, _, env_id = name.rpartition(":")
     if module:
         import_code(module)
@@ -64,6 +68,7 @@ def make_gym(name: str, kwargs: Mapping[str, Any], also_known: str) -> GymEnv:
 
 
 def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
+    """Wrap a Gymnasium environment in the adapter that suits it."""
     if type(env) is gymnasium.wrappers.TimeLimit:  # So that --max-steps can go past it.
         max_steps, env = env._max_episode_steps, env.env
     env = _without_order_check(env)

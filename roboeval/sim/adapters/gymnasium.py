@@ -16,9 +16,8 @@ from gymnasium import spaces
 from roboeval.config.env import ACTION_MASK, EnvSpec
 from roboeval.errors import EnvError, RenderError
 from roboeval.sim.adapters.gym_frames import FREE_CAMERA, OWN_RENDER, View, cameras_to_replace
-from roboeval.sim.clock import UNKNOWN_RATE_HZ, declared_rates
+from roboeval.sim.control import UNKNOWN_RATE_HZ, declared_rates, hold_kind
 from roboeval.sim.env import Snapshot, StepResult, as_flag
-from roboeval.sim.hold import hold_kind
 from roboeval.sim.mujoco import gl
 from roboeval.sim.mujoco.simulation import Simulation
 
@@ -30,9 +29,10 @@ _SUCCESS_KEYS = ("is_success", "success")
 
 
 class GymEnv:
-    """Actions are passed on unclipped. The step limit is left to the episode loop.
+    """A Gymnasium environment as an `Env`, with its own pictures as cameras.
 
-    Any call into the environment may draw, so each runs in `scope`, its own OpenGL context.
+    Actions are passed on unclipped, and the step limit is left to the episode loop. Any call into
+    the environment may draw, so each runs in `scope`, its own OpenGL context.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
@@ -67,6 +67,7 @@ class GymEnv:
         return (*own, *self._images)
 
     def reset(self, seed: int) -> StepResult:
+        """Start an episode from a seed."""
         with self.scope:
             self._observation, self._info = self._env.reset(seed=seed)
         return StepResult(success=self._success())
@@ -78,16 +79,19 @@ class GymEnv:
         return as_flag(self.unwrapped._check_success()) if self._is_robosuite else None
 
     def rest_action(self) -> np.ndarray | None:
+        """The action that keeps still, if the environment or one of its wrappers gives one."""
         has_one = self._env.has_wrapper_attr("rest_action")
         return self._env.get_wrapper_attr("rest_action")() if has_one else None
 
     def step(self, action: np.ndarray) -> StepResult:
+        """Step with a flat action, [action_size], laid out as `ActionLayout` says."""
         with self.scope:
             answer = self._env.step(self._actions.unflatten(action))
         self._observation, reward, terminated, truncated, self._info = answer
         return StepResult(reward, self._success(), terminated, truncated)  # type: ignore[arg-type]
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """These leaves of the last observation by dotted name, or the action mask in `info`."""
         state = {}
         for key in keys:
             if key in self._paths:
@@ -101,6 +105,7 @@ class GymEnv:
         return state
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        """An observed image or `render()`'s, scaled to fit `size`, which is (width, height)."""
         if camera in self._images:
             return _fitted(self.read([camera])[camera], size)
         return _fitted(self._own_picture(camera), size)
@@ -116,6 +121,7 @@ class GymEnv:
         """Choose between our frames and the environment's own. Here there are only its own."""
 
     def close(self) -> None:
+        """Close the environment, and free its viewers in their own context."""
         if hasattr(self, "_env"):
             with self.scope:
                 close_with_viewers(self._env)
@@ -124,7 +130,7 @@ class GymEnv:
 
 
 class PixelMujocoGymEnv(GymEnv):
-    """Its observation is already an image, so videos are recorded as it runs."""
+    """A MuJoCo environment that observes images, so its videos are recorded as it runs."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         core: Any = env.unwrapped
@@ -132,6 +138,7 @@ class PixelMujocoGymEnv(GymEnv):
         super().__init__(env, max_steps)
 
     def reset(self, seed: int) -> StepResult:
+        """Undo any edits to the model, and start an episode."""
         self._simulation.restore_pristine_model()
         result = super().reset(seed)
         if self.unwrapped.model is not self._simulation.model:
@@ -170,7 +177,7 @@ class _RebuiltSimulation(Simulation):
 
 
 class MujocoGymEnv(GymEnv):
-    """Its model's cameras are drawn on demand, and recorded by replay."""
+    """A MuJoCo environment whose cameras are drawn on demand, and recorded by replay."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         self.unwrapped = env.unwrapped
@@ -228,6 +235,7 @@ class MujocoGymEnv(GymEnv):
         return frame[:, :, :3]
 
     def check_frames(self, views: Sequence[View]) -> None:
+        """Use the environment's own picture for each of these views where ours differs."""
         if views:
             self._own_cameras |= self._choose_own_pictures(views)
 
@@ -238,6 +246,7 @@ class MujocoGymEnv(GymEnv):
         return cameras_to_replace(self._env, draw_own, self.simulation, views)
 
     def reset(self, seed: int) -> StepResult:
+        """Undo any edits to the model, start an episode, and follow a model that it builds."""
         self.simulation.restore_pristine_model()
         if self._rebuilds:
             _seed_globals(seed)
@@ -252,11 +261,13 @@ class MujocoGymEnv(GymEnv):
         return result
 
     def step(self, action: np.ndarray) -> StepResult:
+        """Step, and raise DivergedError if the physics became unstable."""
         result = super().step(action)
         self.simulation.check_stable()
         return result
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        """Draw a frame, uint8 [height, width, 3]. `size` is (width, height)."""
         if camera in self._own_cameras:
             return super().render(camera, size)
         if self._marks_goal:
@@ -265,35 +276,42 @@ class MujocoGymEnv(GymEnv):
         return self.simulation.cameras.render(camera, size)
 
     def snapshot(self) -> Snapshot:
+        """All that is needed to draw the present state again, with any goal marker."""
         snapshot = self.simulation.snapshot()
         return {**snapshot, "goal": np.array(self.unwrapped.goal)} if self._marks_goal else snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, far enough to draw it."""
         self.simulation.restore(snapshot)
         if self._marks_goal:
             self.unwrapped.goal = snapshot["goal"].copy()
 
     def close(self) -> None:
+        """Free our cameras, and close the environment."""
         self.simulation.cameras.close()
         super().close()
 
 
 def adapter_for(env: gymnasium.Env[Any, Any]) -> type[GymEnv]:
+    """The adapter for an environment, by whether it has MuJoCo data and observes images."""
     if not isinstance(getattr(env.unwrapped, "data", None), mujoco.MjData):
         return GymEnv
     return PixelMujocoGymEnv if observes_images(env) else MujocoGymEnv
 
 
 def observes_images(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether any leaf of the observation is an image."""
     return any(is_image(leaf) for _, leaf in observation_leaves(env.observation_space).values())
 
 
 def is_robosuite(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether it is one of robosuite's environments, found without importing robosuite."""
     bases = type(env.unwrapped).__mro__
     return any(base.__module__ == "robosuite.environments.base" for base in bases)
 
 
 def can_draw(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether it declares the render mode `rgb_array`."""
     return "rgb_array" in ((env.metadata or {}).get("render_modes") or ())
 
 
@@ -350,12 +368,14 @@ def _fitted(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 Path = tuple[str | int, ...]
+"""The keys and indices that lead to a leaf of a nested space."""
 WHOLE_OBSERVATION = "observation"
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each space inside nested `Dict` and `Tuple` spaces, after the path to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, inner in parts:
@@ -365,7 +385,7 @@ def leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, An
 
 
 def observation_leaves(space: spaces.Space[Any]) -> dict[str, tuple[Path, Any]]:
-    """By dotted name. Text and other values that aren't arrays are left out."""
+    """The path and space of each array in an observation, by dotted name."""
     return {
         ".".join(map(str, path)) or WHOLE_OBSERVATION: (path, leaf)
         for path, leaf in leaves(space)
@@ -374,11 +394,12 @@ def observation_leaves(space: spaces.Space[Any]) -> dict[str, tuple[Path, Any]]:
 
 
 def is_image(space: Any) -> bool:
+    """Whether a space is of RGB frames, uint8 [height, width, 3]."""
     return bool(space.dtype == np.uint8 and len(space.shape) == 3 and space.shape[2] == 3)
 
 
 class ActionLayout:
-    """Every continuous value comes first, then an index for each discrete choice."""
+    """An action space as a flat vector: the continuous values, then an index for each choice."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._space = space
@@ -400,6 +421,7 @@ class ActionLayout:
                 self.branches += np.ravel(leaf.n if leaf.shape == () else leaf.nvec).tolist()  # type: ignore[union-attr]
 
     def unflatten(self, action: np.ndarray) -> Any:
+        """A flat action, [continuous + len(branches)], as a member of the space."""
         if self._is_vector:
             return np.asarray(action, self._space.dtype)
         values = {path: _as_member(action[where], leaf) for path, leaf, where in self._slices}

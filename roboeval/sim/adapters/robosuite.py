@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class RobosuiteEnv(MujocoGymEnv):
-    """Its cameras are drawn with robosuite's choice of meshes, and recorded by replay."""
+    """A robosuite environment, drawn with its own choice of meshes and recorded by replay."""
 
     def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         sim = self.unwrapped.sim
@@ -31,7 +31,7 @@ class RobosuiteEnv(MujocoGymEnv):
         return tuple(sorted(names, key=lambda name: name != self.unwrapped.render_camera))
 
     def _choose_own_pictures(self, views: Sequence[View]) -> set[str]:
-        cameras = {camera for camera, _ in views}
+        cameras = {view.camera for view in views}
         observed = {camera for camera in cameras if self._observable(camera)}
         for camera in sorted(cameras):
             if camera in observed:

@@ -54,6 +54,8 @@ class _Api:
 
 
 class _Glx(_Api):
+    """GLX's functions for the current context, on X11."""
+
     def current(self) -> Handles | None:
         parts = ("Display", "Drawable", "ReadDrawable", "Context")
         handles = tuple(self._call(f"glXGetCurrent{part}") for part in parts)
@@ -64,6 +66,8 @@ class _Glx(_Api):
 
 
 class _OsMesa(_Api):
+    """OSMesa's functions for the current context."""
+
     def current(self) -> Handles | None:
         if context := self._call("OSMesaGetCurrentContext"):
             width, height, layout, kind = (ctypes.c_int() for _ in range(4))
@@ -82,6 +86,8 @@ class _OsMesa(_Api):
 
 
 class _Cgl(_Api):
+    """CGL's functions for the current context, on macOS."""
+
     def current(self) -> Handles | None:
         context = self._call("CGLGetCurrentContext")
         return (context,) if context else None
@@ -94,6 +100,8 @@ class _Cgl(_Api):
 
 
 class _Wgl(_Api):
+    """WGL's functions for the current context, on Windows."""
+
     def current(self) -> Handles | None:
         context = self._call("wglGetCurrentContext")
         return (self._call("wglGetCurrentDC"), context) if context else None
@@ -114,6 +122,8 @@ _loaded: dict[str, _Api] = {}
 
 
 class _Binding(NamedTuple):
+    """A context, and the window system that it belongs to."""
+
     api: _Api
     handles: Handles
 
@@ -145,7 +155,7 @@ def _switch(now: _Binding | None, wanted: _Binding | None) -> None:
 
 
 class Scope:
-    """Runs one drawer's calls in its own context, and then restores the one that it found.
+    """A block that runs in one renderer's own context, and then restores the one that it found.
 
     Its context is whichever its last call left current. Garbage isn't collected meanwhile, since
     that could free someone else's viewer there.
@@ -180,12 +190,12 @@ class Scope:
                 gc.enable()
 
     def leave_current(self) -> None:
-        """For a drawer whose later calls won't go through this scope."""
+        """Make its context current for good, for a renderer whose later calls bypass the scope."""
         if self._own:
             _switch(_current(), self._own)
 
     def collect(self) -> None:
-        """Free the viewers of a drawer that is no longer referred to. Call it outside the scope."""
+        """Free the viewers of an environment that has been dropped. Call it outside the scope."""
         if self._own:
             self._own = None
             with without_context():
@@ -194,7 +204,7 @@ class Scope:
 
 @contextmanager
 def without_context() -> Iterator[None]:
-    """No context is current, so a viewer that is freed deletes nobody's buffers."""
+    """Run a block with no context current, so that a freed viewer deletes nobody's buffers."""
     found = _current()
     _switch(found, None)
     try:
@@ -205,7 +215,7 @@ def without_context() -> Iterator[None]:
 
 @contextmanager
 def keeping_context() -> Iterator[None]:
-    """Restores this thread's current context on exit. It loads no OpenGL library.
+    """Restore this thread's current context after a block. It loads no OpenGL library.
 
     Meanwhile `mujoco.Renderer` and Gymnasium's viewers need no display.
     """
@@ -221,7 +231,7 @@ def keeping_context() -> Iterator[None]:
 
 @contextmanager
 def keeping_variables(**defaults: str) -> Iterator[None]:
-    """Sets those of these environment variables that are unset, until exit."""
+    """Set those of these environment variables that are unset, for the length of a block."""
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(unset)
     try:
@@ -232,6 +242,7 @@ def keeping_variables(**defaults: str) -> Iterator[None]:
 
 
 def uses_egl() -> bool:
+    """Whether contexts come from EGL: on Linux, unless MUJOCO_GL names another back end."""
     return sys.platform == "linux" and os.environ.get("MUJOCO_GL", "") in ("", "egl")
 
 
@@ -270,8 +281,11 @@ def _put_back(modules: list[Any]) -> None:
 
 
 def make_way_for_mesa() -> None:
-    """Triton, which CUDA builds of torch import on demand, has an LLVM of its own. If Mesa's is
-    loaded first, importing Triton ends the process with a segmentation fault."""
+    """Import Triton, if it is installed, before Mesa is loaded.
+
+    Triton, which CUDA builds of torch import on demand, has an LLVM of its own. If Mesa's is loaded
+    first, importing Triton ends the process with a segmentation fault.
+    """
     if _triton_library():
         _rescue_triton()
         importlib.import_module("triton")
@@ -287,11 +301,9 @@ def _rescue_triton() -> None:
 @functools.cache
 def _triton_library() -> Path | None:
     spec = importlib.util.find_spec("triton") if sys.platform == "linux" else None
-    return (
-        next(Path(spec.origin).parent.glob("_C/libtriton*.so"), None)
-        if spec and spec.origin
-        else None
-    )
+    if spec is None or not spec.origin:
+        return None
+    return next(Path(spec.origin).parent.glob("_C/libtriton*.so"), None)
 
 
 def open_context(width: int, height: int) -> Any:
@@ -320,7 +332,7 @@ def open_context(width: int, height: int) -> Any:
 
 @functools.cache
 def renderer_name() -> str:
-    """The driver that draws this process's frames."""
+    """The name of the OpenGL renderer that draws this process's frames."""
     with Scope():
         context = open_context(16, 16)
         from OpenGL import GL  # Only now: the context decides which platform PyOpenGL binds to.
@@ -331,4 +343,5 @@ def renderer_name() -> str:
 
 
 def is_software() -> bool:
+    """Whether frames are drawn on the CPU."""
     return any(name in renderer_name().lower() for name in _SOFTWARE_RENDERERS)

@@ -19,6 +19,7 @@ _MAX_SCENE_GEOMS = 10_000
 
 
 def camera_names(model: mujoco.MjModel) -> tuple[str, ...]:
+    """The names of a model's cameras, in order, less any that has none."""
     return tuple(name for index in range(model.ncam) if (name := model.camera(index).name))
 
 
@@ -48,6 +49,7 @@ class Canvas:
     def draw(
         self, model: mujoco.MjModel, data: mujoco.MjData, camera: Any, options: mujoco.MjvOption
     ) -> np.ndarray:
+        """Draw the scene through an `MjvCamera`, as upright uint8 [height, width, 3]."""
         mujoco.mjv_updateScene(
             model, data, options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
         )
@@ -87,23 +89,24 @@ def _with_render_settings(
 
 
 class Cameras:
-    """Draws any named camera at any size. OpenGL is first touched by the first frame."""
+    """A model's cameras, drawn by name at any size. OpenGL is first touched by the first frame."""
 
     def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
         self._model, self._data = model, data
         self.names = camera_names(model)
         self.quality: Quality = "native"
-        """Only an environment that is kept for filming may have another."""
+        """Only an environment that is kept for videos may have another."""
         self.options = mujoco.MjvOption()
         self._free: dict[str, Mapping[str, Any]] = {}
         self._canvases: dict[tuple[tuple[int, int], Quality], Canvas] = {}
 
     def add_free(self, name: str, settings: Mapping[str, Any]) -> None:
-        """A camera outside the model: MuJoCo's default view, with these MjvCamera fields set."""
+        """Add a camera outside the model: MuJoCo's default view, with these MjvCamera fields."""
         if name not in self.names:
             self.names, self._free[name] = (*self.names, name), settings
 
     def render(self, name: str, size: tuple[int, int]) -> np.ndarray:
+        """Draw a frame, uint8 [height, width, 3]. `size` is (width, height)."""
         if name not in self.names:
             raise EnvError(f"Unknown camera '{name}'. {suggest(name, self.names)}")
         key = size, self.quality
@@ -120,5 +123,6 @@ class Cameras:
         return self._canvases[key].draw(self._model, self._data, camera, self.options)
 
     def close(self) -> None:
+        """Free every canvas. The next frame makes a new one."""
         while self._canvases:
             self._canvases.popitem()[1].close()

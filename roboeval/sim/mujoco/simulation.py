@@ -1,4 +1,4 @@
-"""What every MuJoCo environment needs: a pristine model, snapshots and a divergence check."""
+"""MuJoCo's state that outlives a step or an episode: the model, divergence and callbacks."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import hashlib
 import logging
 import zlib
 from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
 from types import FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,9 +19,8 @@ import mujoco
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from roboeval.errors import DivergedError
+from roboeval.errors import DivergedError, EnvError
 from roboeval.sim.env import Env, Replayable, Snapshot, StepResult
-from roboeval.sim.mujoco import callbacks
 from roboeval.sim.mujoco.rendering import Cameras
 
 _VISUAL_FIELDS = (
@@ -48,6 +50,15 @@ _NOT_SEARCHED = (
     # These lead to the whole program.
     *(type, ModuleType, FunctionType, FrameType, logging.Logger),
 )
+
+
+Callbacks = Mapping[str, Any]
+"""By MuJoCo's name, such as `mjcb_control`. One that isn't set is None or left out."""
+
+_CALLBACK_NAMES = [
+    name.removeprefix("get_") for name in dir(mujoco) if name.startswith("get_mjcb_")
+]
+_ENV_METHODS = ("reset", "step", "read", "render", "snapshot", "restore", "rest_action", "close")
 
 
 class Simulation:
@@ -93,7 +104,7 @@ class Simulation:
         self.assets_checksum = 0
 
     def model_hash(self) -> str:
-        """Identifies the first model."""
+        """The SHA-256 of the first model, as compiled."""
         return _model_hash(self._first)
 
     def restore_pristine_model(self) -> None:
@@ -106,7 +117,7 @@ class Simulation:
         self._look, self._edits = b"".join(self._visual_bytes), {}
 
     def refresh_assets(self) -> None:
-        """OpenGL keeps a copy of textures, meshes and terrain, which a reset may have redrawn."""
+        """Drop OpenGL's copy of textures, meshes and terrain, if a reset has changed them."""
         checksum = 0
         for asset in (self.model.tex_data, self.model.mesh_vert, self.model.hfield_data):
             checksum = zlib.crc32(asset, checksum)
@@ -116,13 +127,14 @@ class Simulation:
         self.refresh_vis()
 
     def refresh_vis(self) -> None:
-        """OpenGL also keeps a copy of the settings for fog, shadows and quality."""
+        """Drop OpenGL's copy of the settings for fog, shadows and quality, if they changed."""
         settings = self._vis.context_settings()
         if settings != self._drawn_with:
             self._drawn_with = settings
             self.cameras.close()
 
     def check_stable(self) -> None:
+        """Raise DivergedError if MuJoCo has found the state unstable."""
         check_stable(self._warning_counts)
 
     def snapshot(self) -> Snapshot:
@@ -145,6 +157,7 @@ class Simulation:
         self.refresh_vis()
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Put back a snapshot's positions and visual fields, ready to be drawn."""
         for name, value in self._moving.items():
             value[...] = snapshot[name]
         for name, field in self._visual.items():
@@ -228,7 +241,10 @@ def _model_hash(model: mujoco.MjModel) -> str:
 
 
 def check_stable(warning_counts: np.ndarray) -> None:
-    """MuJoCo answers an unstable state by resetting itself, which could pass for progress."""
+    """Raise DivergedError if these counts, an MjData's `warning.number`, show instability.
+
+    MuJoCo answers an unstable state by resetting itself, which could pass for progress.
+    """
     if any(warning_counts.tolist()):
         for warning in _UNSTABLE:
             if warning_counts[warning.value]:
@@ -238,9 +254,9 @@ def check_stable(warning_counts: np.ndarray) -> None:
 def reset_env(env: Env, seed: int) -> StepResult:
     """Reset an environment, clear of an earlier divergence and of other copies' callbacks."""
     _forget_divergence(env)
-    with callbacks.set_aside() as own_callbacks:
+    with callbacks_set_aside() as own_callbacks:
         result = env.reset(seed)
-    callbacks.confine(env, own_callbacks)
+    confine_callbacks(env, own_callbacks)
     return result
 
 
@@ -294,9 +310,10 @@ def _members(owner: Any) -> list[Any]:
             return []
     members: list[Any] = []
     for member in gc.get_referents(owner):
-        members += (
-            member.values() if type(member) is dict and len(member) <= _SEARCH_WIDTH else [member]
-        )
+        if type(member) is dict and len(member) <= _SEARCH_WIDTH:
+            members += member.values()
+        else:
+            members.append(member)
     return members
 
 
@@ -306,6 +323,7 @@ def unwatched_data(env: Env) -> list[mujoco.MjData]:
 
 
 def simulation_of(env: object) -> Simulation | None:
+    """An environment's `Simulation`, if it has one."""
     simulation = getattr(env, "simulation", None)
     return simulation if isinstance(simulation, Simulation) else None
 
@@ -318,7 +336,7 @@ def model_hash(env: Env) -> str | None:
 
 
 def start_hash(env: Env) -> str:
-    """Identifies the state of an environment that has just been reset."""
+    """A hash of the state of an environment that has just been reset."""
     arrays = list(env.read(sorted(env.spec.state)).values())
     if simulation := simulation_of(env):
         arrays += [simulation.data.qvel, np.array(simulation.assets_checksum)]
@@ -347,3 +365,72 @@ def _array_pairs(live: Any, pristine: Any) -> list[tuple[np.ndarray, np.ndarray]
 def _copy_struct(target: Any, source: Any) -> None:
     for name in _public_fields(source):
         setattr(target, name, getattr(source, name))
+
+
+def installed_callbacks() -> Callbacks:
+    """The MuJoCo callbacks that are set now."""
+    callbacks = {name: getattr(mujoco, f"get_{name}")() for name in _CALLBACK_NAMES}
+    return {name: callback for name, callback in callbacks.items() if callback is not None}
+
+
+def _install_callbacks(callbacks: Callbacks) -> None:
+    for name in _CALLBACK_NAMES:
+        getattr(mujoco, f"set_{name}")(callbacks.get(name))
+
+
+@contextmanager
+def callbacks_set_aside() -> Iterator[dict[str, Any]]:
+    """Undo a block's changes to the callbacks. If it made any, the dict ends up with its own.
+
+    MuJoCo's compiler says only "Python exception raised" of a callback, so this names it.
+    """
+    found = installed_callbacks()
+    own: dict[str, Any] = {}
+    try:
+        yield own
+    except (ValueError, EnvError) as error:
+        if "Python exception raised" in str(error) and (names := list(installed_callbacks())):
+            raise EnvError(
+                f"MuJoCo can't compile a model while mujoco.set_{names[0]} has set a Python "
+                "callback. Set it in the environment, after its model is compiled, or use "
+                "@MujocoTask.each_substep instead."
+            ) from error
+        raise
+    finally:
+        if (now := installed_callbacks()) != found:
+            own.update(
+                {name: now.get(name) for name in _CALLBACK_NAMES}
+            )  # Clearing one counts too.
+            _install_callbacks(found)
+
+
+def confine_callbacks(env: object, own: Callbacks) -> None:
+    """Have an environment's own callbacks set while its methods run, and only then.
+
+    A process has one set of MuJoCo's callbacks (`set_mjcb_control` and its kin), but videos and
+    batches need several copies of an environment. Each would take the callbacks from the last, and
+    no model compiles while a Python callback is set.
+    """
+    if not own:
+        return
+    running = False
+
+    def with_callbacks(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal own, running
+            if running:
+                return method(*args, **kwargs)
+            outer, running = installed_callbacks(), True
+            _install_callbacks(own)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                own, running = installed_callbacks(), False
+                _install_callbacks(outer)
+
+        return call
+
+    for name in _ENV_METHODS:
+        if method := getattr(env, name, None):
+            setattr(env, name, with_callbacks(method))

@@ -15,8 +15,8 @@ import numpy as np
 
 from roboeval.config.env import EnvSpec
 from roboeval.errors import EnvError, suggest
+from roboeval.sim.control import HoldKind, hold_kind, servo_rest
 from roboeval.sim.env import Snapshot, StepResult
-from roboeval.sim.hold import HoldKind, hold_kind, servo_rest
 from roboeval.sim.mujoco.simulation import Simulation
 
 _Hook = TypeVar("_Hook", bound=Callable[[Any, np.ndarray], None])
@@ -24,11 +24,11 @@ _SUBSTEP_MARK = "roboeval_each_substep"
 
 
 class MujocoTask(ABC):
-    """Subclass this, set `xml` and write `reward`. The other hooks have defaults.
+    """An environment made from an MJCF file. Subclass it, set `xml` and write `reward`.
 
-    Hooks read and write `self.model` and `self.data`. Every episode starts from the model as the
-    file describes it, so `initialize` may edit it freely. It may also build a new model, and set
-    both `self.model` and `self.data`.
+    The other hooks have defaults. Hooks read and write `self.model` and `self.data`. Every episode
+    starts from the model as the file describes it, so `initialize` may edit it freely. It may also
+    build a new model, and set both `self.model` and `self.data`.
     """
 
     xml: str | Path
@@ -93,7 +93,7 @@ class MujocoTask(ABC):
         return {"qpos": self.data.qpos, "qvel": self.data.qvel}
 
     def apply(self, action: np.ndarray) -> None:
-        """Turn an action into controls."""
+        """Turn an action, [action_dim], into controls."""
         self.data.ctrl[:] = action
 
     @staticmethod
@@ -108,10 +108,11 @@ class MujocoTask(ABC):
 
     @property
     def action_dim(self) -> int:
+        """The length of an action. By default, the number of controls."""
         return int(self.model.nu)
 
     def rest_action(self) -> np.ndarray | None:
-        """Where `hold` is `repeat`: the action that keeps the robot where it is at reset."""
+        """The action that keeps the robot where it is at reset, if `hold` is `repeat`."""
         return servo_rest(self.model, self.data) if self.__acts_directly() else None
 
     @abstractmethod
@@ -123,17 +124,20 @@ class MujocoTask(ABC):
         return None
 
     def terminated(self) -> bool:
+        """Whether the episode ends at this step, as when the robot has fallen."""
         return False
 
     # The `Env` interface
 
     @cached_property
     def simulation(self) -> Simulation:
+        """The model and data, with their cameras and a pristine copy of the model."""
         # Made on first use, so that edits in a subclass's __init__ are part of the pristine model.
         return Simulation(self.model, self.data)
 
     @cached_property
     def spec(self) -> EnvSpec:
+        """Its state, cameras, action and clock, as found by one reset."""
         if not hasattr(self, "data"):
             raise EnvError(f"{type(self).__name__}.__init__ must call super().__init__().")
         self.reset(0)
@@ -147,6 +151,7 @@ class MujocoTask(ABC):
         )
 
     def reset(self, seed: int) -> StepResult:
+        """Restore the model and the keyframe, then call `initialize` with a seeded generator."""
         self.__follow_model()  # A subclass's own reset may have built one.
         self.simulation.restore_pristine_model()
         if self.keyframe is None:
@@ -162,6 +167,7 @@ class MujocoTask(ABC):
         return StepResult(success=self.success())
 
     def step(self, action: np.ndarray) -> StepResult:
+        """Apply an action, [action_dim], and simulate one control period."""
         self.apply(action)
         if self.__substep_hooks:
             self.__advance_with_hooks(action)
@@ -199,20 +205,25 @@ class MujocoTask(ABC):
         return hold_kind(self.model) if self.__acts_directly() else None
 
     def read(self, keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """Copies of these keys of `observe()`."""
         state = self.observe()
         return {key: np.array(state[key]) for key in keys}
 
     def render(self, camera: str, size: tuple[int, int]) -> np.ndarray:
+        """Draw a frame, uint8 [height, width, 3]. `size` is (width, height)."""
         self.simulation.refresh_vis()
         return self.simulation.cameras.render(camera, size)
 
     def snapshot(self) -> Snapshot:
+        """All that is needed to draw the present state again."""
         return self.simulation.snapshot()
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, far enough to draw it."""
         self.simulation.restore(snapshot)
 
     def close(self) -> None:
+        """Free the cameras' OpenGL contexts."""
         self.simulation.cameras.close()
 
 

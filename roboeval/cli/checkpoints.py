@@ -1,4 +1,4 @@
-"""`roboeval export` and `parity`."""
+"""The commands about a checkpoint itself: `inspect`, `export` and `parity`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,35 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
+from roboeval.errors import ConfigError
+
+
+def inspect_command(
+    ckpt: Annotated[str, Argument(metavar="CKPT", help="A path, or a name under runs/.")],
+    config: shared.Config = None,
+    backend: shared.Backend = None,
+    trust_checkpoint: shared.Trust = None,
+    json: shared.Json = False,
+) -> None:
+    """Show a checkpoint's format, inputs, outputs, size, hash and spec.
+
+    \b
+    Example:
+      roboeval inspect demo:step83124
+    """
+    options = shared.given(locals(), leave_out=("ckpt", "config", "json"))
+    from pydantic_core import to_json
+
+    from roboeval.cli.printing import describe_checkpoint
+    from roboeval.engine.request import make_request
+    from roboeval.policy.checkpoint import Checkpoint
+    from roboeval.policy.inspection import inspect_checkpoint
+
+    request = make_request(ckpt, config, options)
+    if not isinstance(request.source, Checkpoint):
+        raise ConfigError("A server doesn't describe its model, so there is nothing to inspect.")
+    facts = inspect_checkpoint(request.source, request.config)
+    print(to_json(facts, indent=2).decode() if json else describe_checkpoint(facts))
 
 
 def export_command(
@@ -33,7 +62,7 @@ def export_command(
     Example:
       roboeval export --ckpt demo:step83124 -o policy.onnx
     """
-    from roboeval.cli.parity_text import describe_export
+    from roboeval.cli.printing import describe_export
     from roboeval.export.onnx_export import export
     from roboeval.export.results import Criteria, Tolerance
 
@@ -70,7 +99,7 @@ def parity_command(
     Example:
       roboeval parity demo:step83124.safetensors demo:step83124.onnx
     """
-    from roboeval.cli.parity_text import describe_parity
+    from roboeval.cli.printing import describe_parity
     from roboeval.export.parity import parity
     from roboeval.export.results import Criteria, Tolerance
 

@@ -1,4 +1,4 @@
-"""An environment's control rate: what it declares, and what a step really takes."""
+"""Control of an environment: the rate of its steps, and how it keeps still without an action."""
 
 from __future__ import annotations
 
@@ -6,17 +6,32 @@ import logging
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import mujoco
 import numpy as np
 
+from roboeval.errors import ConfigError
 from roboeval.sim.env import Env, StepResult
 from roboeval.sim.mujoco.simulation import mujoco_data, simulation_of
 
 log = logging.getLogger(__name__)
 
+
 UNKNOWN_RATE_HZ = 30.0
 """Stands in where nothing gives the rate, with a warning."""
+
+HoldKind = Literal["repeat", "zero"]
+
+_DYN, _GAIN, _BIAS = mujoco.mjtDyn, mujoco.mjtGain, mujoco.mjtBias
+_KNOWN_TYPES = {
+    "actuator_dyntype": (
+        *(_DYN.mjDYN_NONE, _DYN.mjDYN_INTEGRATOR, _DYN.mjDYN_MUSCLE),
+        *(_DYN.mjDYN_FILTER, _DYN.mjDYN_FILTEREXACT),
+    ),
+    "actuator_gaintype": (_GAIN.mjGAIN_FIXED, _GAIN.mjGAIN_AFFINE, _GAIN.mjGAIN_MUSCLE),
+    "actuator_biastype": (_BIAS.mjBIAS_NONE, _BIAS.mjBIAS_AFFINE, _BIAS.mjBIAS_MUSCLE),
+}
 
 
 class StepLength(NamedTuple):
@@ -108,7 +123,7 @@ def _same(a: float, b: float) -> bool:
 
 
 def declared_rates(env: Any) -> dict[str, float]:
-    """What a Gymnasium environment says of its steps a second, by source, most telling first."""
+    """The steps a second that a Gymnasium environment declares, by source, most telling first."""
     core, metadata = env.unwrapped, env.metadata
     period: Any = getattr(core, "dt", None)
     stated = {
@@ -122,3 +137,76 @@ def declared_rates(env: Any) -> dict[str, float]:
 
 def _is_positive(value: Any) -> bool:
     return isinstance(value, Real) and 0 < float(value) < math.inf
+
+
+def hold_kind(model: mujoco.MjModel) -> HoldKind | None:
+    """The way that a model's actuators keep still, for actions that reach them as they are.
+
+    None if the actuators are of mixed or unknown kinds.
+    """
+    if len(model.actuator_gaintype) != model.nu:  # Some take several controls, or none.
+        return None
+    kinds = {_actuator_hold(model, index) for index in range(model.nu)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _actuator_hold(model: mujoco.MjModel, index: int) -> HoldKind | None:
+    if model.actuator_plugin[index] >= 0:
+        return None
+    for field, known in _KNOWN_TYPES.items():
+        if getattr(model, field)[index] not in [kind.value for kind in known]:
+            return None
+    affine = model.actuator_biastype[index] == _BIAS.mjBIAS_AFFINE.value
+    integrating = model.actuator_dyntype[index] == _DYN.mjDYN_INTEGRATOR.value
+    if integrating or not affine or model.actuator_biasprm[index, 1] >= 0:
+        return "zero"
+    return "repeat" if model.actuator_gainprm[index, 0] else None
+
+
+def servo_rest(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray | None:
+    """The controls [nu] at which position servos push no way. None for other actuators."""
+    if hold_kind(model) == "repeat":
+        gain, bias = model.actuator_gainprm[:, 0], model.actuator_biasprm
+        return -(bias[:, 0] + bias[:, 1] * data.actuator_length) / gain  # type: ignore[no-any-return]
+    if not _all_take_setpoints(model):
+        return None
+    rest = np.zeros(model.nu)  # The position comes first. Velocity and feedforward stay zero.
+    rest[model.actuator_ctrladr] = data.actuator_length[model.actuator_outadr]
+    return rest
+
+
+def _all_take_setpoints(model: mujoco.MjModel) -> bool:
+    """Whether each actuator is a <pid> or <dcmotor> with a position input. They need MuJoCo 4."""
+    names = {_GAIN(kind).name for kind in model.actuator_gaintype}
+    if not names or not names <= {"mjGAIN_PID", "mjGAIN_DCMOTOR"}:
+        return False
+    return bool(np.all(model.actuator_ctrlspec & mujoco.mjtCtrlInput.mjINPUT_POS.value))
+
+
+class Hold:
+    """The action for steps on which the policy has given none.
+
+    Position actions repeat the last target, at first the start pose. Others become zero.
+    """
+
+    def __init__(self, env: Env, kind: HoldKind | None) -> None:
+        self._repeats = kind == "repeat"
+        self._action = np.zeros(env.spec.action_size)
+        self.steps = 0
+        if self._repeats:
+            rest = getattr(env, "rest_action", lambda: None)()
+            if rest is None:
+                raise ConfigError(
+                    "To hold a position before the first chunk, the environment needs a "
+                    "rest_action() method: the action that keeps the robot where it starts."
+                )
+            self._action = np.array(rest, float)
+
+    def fill(self, action: np.ndarray | None) -> np.ndarray:
+        """The action to take, [action_size]: the one given, or else the one that keeps still."""
+        if action is None:
+            self.steps += 1
+            return self._action
+        if self._repeats:
+            self._action = action
+        return action
