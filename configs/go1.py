@@ -18,7 +18,7 @@ class Go1Joystick(MujocoTask):
         self.command = np.array(command, float)  # Forward and sideways in m/s, yaw in rad/s.
         super().__init__()
         self.home = self.model.key("home").qpos[7:].copy()
-        self.model.geom_group[:] = 0  # Film the collision shapes, as there are no meshes.
+        self.model.geom_group[:] = 0  # Draw the collision shapes, as there are no meshes.
 
     def initialize(self, rng):
         self.data.qvel[:6] = rng.uniform(-0.1, 0.1, 6)

@@ -115,3 +115,9 @@ def legacy_run(folder, max_rewards, step_ms=2.0):
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def edit_json(path, change):
+    data = read_json(path)
+    change(data)
+    Path(path).write_text(json.dumps(data))

@@ -1,4 +1,4 @@
-"""Checking that this machine can run, film and accelerate a rollout."""
+"""Checking that this machine can run a rollout, record its videos and use a GPU."""
 
 from __future__ import annotations
 

@@ -12,13 +12,7 @@ import pytest
 
 from roboeval import compare, load_run, rollout
 from tests.analysis.samples import outcomes, paired, run_of
-from tests.support import Scripted, counter_run, legacy_run, python, read_json
-
-
-def edit_json(path, change):
-    data = read_json(path)
-    change(data)
-    Path(path).write_text(json.dumps(data))
+from tests.support import Scripted, counter_run, edit_json, legacy_run, python
 
 
 def test_four_of_five_against_two_is_undecided(cli):
@@ -94,7 +88,7 @@ def test_summed_reward_is_not_used_where_success_ends_episodes():
     assert (pair.metric, pair.verdict) == ("max_reward", "a_better")
 
 
-def test_s6_each_difference_is_named_and_only_equal_starts_pair(cli):
+def test_each_difference_is_named_and_only_equal_starts_pair(cli):
     a, b = counter_run(range(10)), counter_run([], name="step2", max_steps=6, threads=2)
     changes = {
         "model_hash": "abc",
@@ -153,11 +147,6 @@ def test_legacy_folders_pool_exactly_and_compare(cli):
     assert "only 2 of 3 episodes" in cli("compare", old, new).err
 
 
-def test_the_reference_summary_is_a_run(shared):
-    run = load_run(shared / "reference/rollout_summary.json")
-    assert (run.avg_reward, run.timing.model_forward_count) == (2, 88)
-
-
 def eval_info(shape, successes):
     episodes = [
         {
@@ -196,18 +185,7 @@ def test_lerobot_results(shape, episodes, paired):
     assert pair.reward.metric == "max_reward"
 
 
-def test_f5_a_moved_run_is_the_same_run(cli):
-    run = counter_run([1, 2])
-    moved = Path(shutil.move(run.path, "mes résultats 1"))
-    for path in (moved, moved / "rollout_summary.json"):
-        assert load_run(path).episodes == run.episodes
-    assert load_run(moved / "ep02/rollout_summary.json").success_rate == 1
-    row = cli("list", ".").out.splitlines()[-1]
-    for part in ("step1", "tasks.py:Lottery", "20.0%", "Hz", "finished", "kB", "mes résultats 1"):
-        assert part in row
-
-
-def test_f7_labels_stay_text(cli):
+def test_labels_stay_text(cli):
     paths = [legacy_run(name, [1, 2]) for name in ("=1+1", "a|<script>b", "\x1b[2Jc")]
     rows = list(csv.DictReader(io.StringIO(cli("compare", *paths, "--csv").out)))
     assert [row["label"] for row in rows[:2]] == ["'=1+1", "a|<script>b"]
@@ -218,48 +196,7 @@ def test_f7_labels_stay_text(cli):
     assert "\x1b" not in "".join(cli("compare", *paths)[1:]) + cli("list", ".").out
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace("2.0", "2e0").encode(),
-        lambda text: text.replace("2.0", '"2.0"').encode(),
-    ],
-)
-def test_f8_summaries_as_editors_save_them(save):
-    file = legacy_run("old", [2]) / "ep00/rollout_summary.json"
-    clean = load_run("old")
-    file.write_bytes(save(file.read_text()))
-    assert (load_run("old").episodes, load_run("old").timing) == (clean.episodes, clean.timing)
-
-
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        ('{"num_episodes": 1, "episo', "truncated"),
-        ('{"name": "left-pad"}', "neither a rollout summary"),
-        ("[1, 2]", "neither a rollout summary"),
-        ('{"episode_rewards": [NaN], "num_episodes": 1}', "finite"),
-        ('{"per_episode": [{"success": true}]}', "sum_reward"),
-        pytest.param("[" * 100_000, "isn't JSON", id="deep"),
-    ],
-)
-def test_a_bad_file_is_named_in_one_line(refused, content, said):
-    Path("bad.json").write_text(content)
-    message = refused("compare", legacy_run("old", [1]), "bad.json")
-    assert said in message
-    assert "bad.json" in message
-    assert message.count("\n") == 1
-
-
-def test_a_newer_format_is_refused_by_name(refused):
-    run = counter_run([])
-    edit_json(run.path / "run.json", lambda data: data.update(format_version=2))
-    assert "format_version 2" in refused("compare", run.path, run.path)
-
-
-def test_c9_reading_runs_imports_no_simulator_and_nothing_they_name():
+def test_reading_runs_imports_no_simulator_and_nothing_they_name():
     Path("payload.py").write_text("open('imported', 'w')")
     for run in (counter_run([]), counter_run([1], name="step2")):
         edit_json(run.path / "run.json", lambda data: data["config"].update(env="payload.py:Task"))
@@ -298,7 +235,7 @@ def test_a_common_start_weighs_as_often_as_it_occurs():
     assert (pair.difference, pair.verdict) == (pytest.approx(-12 / 28), "undecided")
 
 
-def test_f5_a_name_that_the_output_cannot_encode_is_still_listed():
+def test_a_name_that_the_output_cannot_encode_is_still_listed():
     counter_run([0], episodes=1, out="runs/résultats")
     listed = python("-m", "roboeval", "list", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert listed.returncode == 0, listed.stderr

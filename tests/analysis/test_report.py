@@ -10,7 +10,7 @@ from tests.support import counter_run, legacy_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
-FILMED = {"no_video": False, "video_size": "32x32", "episodes": 3}
+WITH_VIDEO = {"no_video": False, "video_size": "32x32", "episodes": 3}
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def wait_for_playback(page, videos):
 
 def test_charts_grid_and_videos_work_after_a_move(cli, visit):
     (
-        counter_run([0], max_steps=60, **FILMED),
-        counter_run([0, 1], name="step2", max_steps=60, **FILMED),
+        counter_run([0], max_steps=60, **WITH_VIDEO),
+        counter_run([0, 1], name="step2", max_steps=60, **WITH_VIDEO),
     )
     assert cli("compare", "runs/x", "--html", "runs/both.html").code == 0
     page = visit(Path(shutil.move("runs", "déplacé #1")) / "both.html")
@@ -68,15 +68,15 @@ def test_charts_grid_and_videos_work_after_a_move(cli, visit):
     ]
 
 
-def test_f5_an_archives_report_carries_its_videos(cli, visit):
-    assert cli("archive", counter_run([0], **FILMED).path, "-o", "a.zip", "--remove").code == 0
+def test_an_archives_report_carries_its_videos(cli, visit):
+    assert cli("archive", counter_run([0], **WITH_VIDEO).path, "-o", "a.zip", "--remove").code == 0
     assert cli("report", "a.zip").code == 0
     page = visit("a.html")
     page.click("#play")
     assert wait_for_playback(page, videos=1)
 
 
-def test_f7_markup_in_a_label_or_an_error_stays_text(cli, visit):
+def test_markup_in_a_label_or_an_error_stays_text(cli, visit):
     label = "<img src=x onerror=window.hit=1><b>"
     run = counter_run([], episodes=1, env_kwargs={"crash_seeds": [9]})
     record = run.path / "ep00/episode.json"

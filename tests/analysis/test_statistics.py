@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import integrate, stats
 
 from roboeval.analysis import statistics
+from roboeval.analysis.statistics import e_value
 from roboeval.store.score import wilson_interval
 from tests.analysis.samples import outcomes, paired
 
@@ -97,3 +98,9 @@ def test_the_episodes_said_to_be_needed_are_about_enough():
     trials = np.random.default_rng(3).binomial(needed, [0.4, 0.8], (300, 2))
     found = [statistics.unpaired_success(*(outcomes(k, needed) for k in row)) for row in trials]
     assert 0.65 < np.mean([each.p_value < 0.05 for each in found]) < 0.92
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (7, 1), (2, 9), (40, 25)])
+def test_the_e_value_is_the_stated_average(wins, losses):
+    average = 2 * integrate.quad(lambda p: (2 * p) ** wins * (2 - 2 * p) ** losses, 0.5, 1)[0]
+    assert e_value(wins, losses) == pytest.approx(average)

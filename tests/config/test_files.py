@@ -28,7 +28,7 @@ def read(content):
         CLEAN.replace("[caméra]", "caméra"),
     ],
 )
-def test_f8_other_spellings_give_the_same_config(saved):
+def test_other_spellings_give_the_same_config(saved):
     expected = {"episodes": 10, "camera": ("caméra",), "no_video": False, "video_fps": 0.001}
     assert read(saved) == expected | {"env_kwargs": {"gain": 0.001}}
 
@@ -57,7 +57,7 @@ def test_f8_other_spellings_give_the_same_config(saved):
         ("a: &a [*a]", "more than 200,000 values"),
     ],
 )
-def test_f8_mistakes_are_named(content, said):
+def test_mistakes_in_a_config_file_are_named(content, said):
     with pytest.raises(RoboevalError, match=f"c.yaml.*{said}"):
         read(content)
 

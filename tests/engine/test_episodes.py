@@ -29,7 +29,7 @@ def noisy_onnx():
 
 
 @pytest.mark.parametrize("make", [noisy_python, noisy_onnx, models.Noisy])
-def test_e2_an_episode_is_the_same_alone_and_after_others(make):
+def test_an_episode_is_the_same_alone_and_after_others(make):
     options = {"env": SLIDER, "no_video": True, "policy": QPOS}
     together = rollout(make(), episodes=8, **options)
     alone = rollout(make(), episodes=1, seed=7, **options)
@@ -43,7 +43,7 @@ def test_e2_an_episode_is_the_same_alone_and_after_others(make):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("scripted", [True, False])
-def test_e4_the_next_episode_gets_a_new_call_and_fresh_state(scripted):
+def test_the_next_episode_gets_a_new_call_and_fresh_state(scripted):
     module = models.Remembering()
     if scripted:
         torch.jit.save(torch.jit.script(module), "lstm.pt")
@@ -62,7 +62,7 @@ def test_e4_the_next_episode_gets_a_new_call_and_fresh_state(scripted):
         np.testing.assert_allclose(actions(run, index), first_call, atol=1e-6)
 
 
-def test_e5_calls_come_every_k_steps_and_rows_run_in_order():
+def test_calls_come_every_k_steps_and_rows_run_in_order():
     def rows(inputs):
         return np.stack([np.full(16, inputs["observation"][0, 0]), np.arange(16)], axis=1)[None]
 
@@ -72,12 +72,12 @@ def test_e5_calls_come_every_k_steps_and_rows_run_in_order():
     assert run.summary.episodes[0].num_model_forwards == 3
 
 
-def test_e5_k_past_the_horizon_names_both():
+def test_action_steps_past_the_horizon_are_refused_with_both_numbers():
     with pytest.raises(RoboevalError, match=r"17.*horizon is 16"):
         rollout(Scripted(horizon=16), env=COUNTER, action_steps=17)
 
 
-def test_e6_filming_changes_no_action():
+def test_recording_a_video_changes_no_action():
     def looks(inputs):
         return inputs["image"].reshape(1, 2, -1).sum(axis=2) / 100
 
@@ -107,7 +107,7 @@ def test_only_frames_that_a_call_consumes_are_drawn(monkeypatch):
     assert drawn == [0, 0, 7, 8, 15, 16]  # The first is the warm-up's.
 
 
-def test_r7_phases_on_a_fake_clock(monkeypatch):
+def test_each_phase_is_charged_its_own_time_on_a_fake_clock(monkeypatch):
     now = [0.0]
 
     def taking(seconds, function):
@@ -211,7 +211,7 @@ def test_a_wrong_step_result_is_bad_input(monkeypatch, result, said):
         rollout(Scripted(), env=COUNTER)
 
 
-def test_e2_a_python_policy_that_draws_from_torch_repeats():
+def test_a_python_policy_that_draws_from_torch_repeats():
     policy = Scripted(lambda _: torch.randn(1, 2).numpy())
     third = actions(rollout(policy, env=COUNTER, episodes=3, no_video=True), 2)
     torch.manual_seed(99)

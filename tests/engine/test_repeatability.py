@@ -16,13 +16,13 @@ def test_a_task_that_remembers_an_episode_warns(seeker, task, workers):
     assert "depend on each other" in warning
 
 
-def test_so_does_one_that_takes_a_whole_episode_to_change(seeker):
+def test_a_task_that_takes_a_whole_episode_to_change_warns(seeker):
     [warning] = rollout(seeker, env=f"{UNRULY}:Tires", episodes=2).manifest.warnings
     assert "depend on each other" in warning
 
 
 @pytest.mark.parametrize("options", [{}, {"perturb": {"action_noise": 0.1, "mass": 2}}])
-def test_a_task_that_forgets_doesnt(seeker, options):
+def test_a_task_that_forgets_its_episodes_gives_no_warning(seeker, options):
     assert rollout(seeker, env=SLIDER, no_video=True, **options).manifest.warnings == []
 
 

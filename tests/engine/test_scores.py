@@ -26,21 +26,21 @@ def counter(policy=None, episodes=1, **options):
     )
 
 
-def test_s1_no_signal_is_null():
+def test_success_is_null_without_a_signal():
     run = counter(signal=False, episodes=2)
     assert read_json(run.path / "ep00/episode.json")["success"] is None
     assert run.success_rate is None
     assert run.success_ci95 is None
 
 
-def test_s2_a_goal_met_at_reset_warns_and_is_no_success(caplog):
+def test_a_goal_met_at_reset_warns_and_is_no_success(caplog):
     run = counter(goal_steps=[-1])
     assert "already met at reset" in caplog.text
     assert "already met at reset" in run.manifest.warnings[0]
     assert run.success_rate == 0
 
 
-def test_s2_a_mujoco_task_is_asked_at_reset_too():
+def test_a_mujoco_task_is_asked_at_reset_too():
     policy = Scripted(inputs={"x": {"state": "qpos"}})
     run = rollout(policy, env=SLIDER.replace(":Slider", ":Solved"), episodes=1, no_video=True)
     assert (run.episodes[0].success_at_reset, run.success_rate) == (True, 0)
@@ -56,7 +56,7 @@ def test_s2_a_mujoco_task_is_asked_at_reset_too():
         ([10], "any", (False, None, False)),
     ],
 )
-def test_s2_when_the_goal_is_met(goal_steps, rule, expected):
+def test_the_success_rule_decides_at_which_step_the_goal_counts(goal_steps, rule, expected):
     episode = counter(goal_steps=goal_steps, success_rule=rule).episodes[0]
     assert (episode.success, episode.success_step, episode.success_at_end) == expected
 
@@ -65,7 +65,7 @@ def test_stop_on_success_ends_the_episode():
     assert counter(goal_steps=[3], stop_on_success=True).episodes[0].num_steps == 4
 
 
-def test_s3_episodes_that_raise_stay_in_the_denominator(cli):
+def test_episodes_that_raise_stay_in_the_denominator(cli):
     write_yaml("c.yaml", env=COUNTER, env_kwargs={"crash_seeds": [0, 6], "goal_steps": [0]})
     write_onnx("p.onnx", ECHO)
     result = cli(
@@ -95,7 +95,7 @@ def test_a_policy_that_raises_at_once_leaves_null_statistics():
     assert summary["episode_max_rewards"] == [None]
 
 
-def test_s4_divergence_is_never_a_success():
+def test_divergence_is_never_a_success():
     values = iter([0.0] * 7 + [9e9] * 100)
     policy = Scripted(lambda _: np.full((1, 2), next(values)), inputs={"x": {"state": "qpos"}})
     episode = rollout(policy, env=UNSTABLE, episodes=1, no_video=True).episodes[0]
@@ -103,14 +103,14 @@ def test_s4_divergence_is_never_a_success():
     assert (episode.status, episode.success) == ("diverged", False)
 
 
-def test_s4_nor_is_it_one_by_its_reward_or_with_a_reward_that_is_not_finite():
+def test_divergence_is_no_success_by_its_reward_or_with_one_that_is_not_finite():
     policy = Scripted(inputs={"x": {"state": "qpos"}})
     run = rollout(policy, env=SLIDER.replace(":Slider", ":Overflowing"), episodes=1, no_video=True)
     assert (run.episodes[0].status, run.episodes[0].max_reward) == ("diverged", 4)
     assert (run.success_rate, compare(run, run, success_reward=4).runs[0].successes) == (0, 0)
 
 
-def test_s4_also_where_the_environment_steps_mujoco_itself():
+def test_divergence_is_caught_where_the_environment_steps_mujoco_itself():
     policy = Scripted(lambda _: np.full((1, 2), 9e9))
     run = rollout(policy, env=SLIDER.replace(":Slider", ":Bare"), episodes=1)
     assert (run.episodes[0].status, run.success_rate) == ("diverged", 0)
@@ -118,7 +118,7 @@ def test_s4_also_where_the_environment_steps_mujoco_itself():
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("clip", [None, [-1, 1]])
-def test_s5_a_non_finite_action_reaches_nothing(poison, clip):
+def test_a_non_finite_action_reaches_nothing(poison, clip):
     chunk = np.zeros((1, 8, 2))
     chunk[0, 5, 1] = poison
     policy = Scripted(lambda _: chunk, inputs={"x": {"state": "qpos"}}, action={"clip": clip})
@@ -129,7 +129,7 @@ def test_s5_a_non_finite_action_reaches_nothing(poison, clip):
     assert len([read_json(path) for path in run.path.rglob("*.json")]) == 5
 
 
-def test_e3_identical_episodes_give_no_interval(caplog):
+def test_identical_episodes_give_no_interval(caplog):
     run = counter(seeded=False, goal_steps=[1], episodes=4)
     assert (run.success_rate, run.success_ci95) == (1, None)
     assert "Start states repeat" in caplog.text

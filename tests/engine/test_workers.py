@@ -1,4 +1,4 @@
-"""Workers, batches and resuming change how a run is made, and never what it finds."""
+"""Workers, threads and interruptions change how a run is made, and never what it finds."""
 
 import json
 import os
@@ -14,19 +14,14 @@ import psutil
 import pytest
 import torch
 
-from roboeval import RoboevalError, RolloutConfig, load_run, rollout
+from roboeval import RolloutConfig, load_run, rollout
 from roboeval.engine.workers.resources import counts_for
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.formats.onnx import OnnxModel
-from roboeval.store.files import atomic
-from roboeval.store.layout import writing
 from tests.assets import models
 from tests.support import (
     ASSETS,
     CHUNKER,
-    COUNTER,
-    ECHO,
-    SEEK_GOAL,
     SLIDER,
     Scripted,
     actions,
@@ -34,14 +29,13 @@ from tests.support import (
     python,
     read_json,
     read_video,
-    write_onnx,
 )
 
 FRAGILE = f"{ASSETS}/tasks.py:Fragile"
 TINY_VIDEO = {"video_size": "32x32"}
 
 
-def test_e1_one_worker_three_and_a_resumed_run_agree_bit_for_bit():
+def test_one_worker_three_and_a_resumed_run_agree_bit_for_bit():
     options = {"max_steps": 24, "threads": 1, "no_video": True}
     one = rollout("demo:step5000", episodes=10, **options)
     three = rollout("demo:step5000", episodes=10, workers=3, **options)
@@ -55,7 +49,7 @@ def test_e1_one_worker_three_and_a_resumed_run_agree_bit_for_bit():
     assert read_json(resumed.path / "rollout_summary.json")["num_episodes"] == 10
 
 
-def test_workers_need_no_main_guard_and_film_the_same_video(seeker):
+def test_workers_need_no_main_guard_and_record_the_same_video(seeker):
     Path("script.py").write_text(
         "import roboeval\n"
         f"roboeval.rollout('step7', env={SLIDER!r}, workers=2, episodes=2, out='r')"
@@ -68,7 +62,7 @@ def test_workers_need_no_main_guard_and_film_the_same_video(seeker):
     )
 
 
-def test_r8_threads_are_capped_in_workers_and_recorded():
+def test_threads_are_capped_in_workers_and_recorded():
     torch.save(models.Chunker().state_dict(), "p.pt")
     options = {
         "env": f"{ASSETS}/tasks.py:Counting",
@@ -81,7 +75,7 @@ def test_r8_threads_are_capped_in_workers_and_recorded():
 
 
 @pytest.mark.parametrize("make", [models.Noisy, Scripted])
-def test_r8_torch_is_capped_in_the_callers_process_for_the_run_only(make):
+def test_torch_is_capped_in_the_callers_process_for_the_run_only(make):
     before = torch.get_num_threads()
     options = {"env": f"{ASSETS}/tasks.py:Counting", "episodes": 1, "no_video": True}
     torch.set_num_threads(3)
@@ -93,82 +87,17 @@ def test_r8_torch_is_capped_in_the_callers_process_for_the_run_only(make):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_r8_onnx_runtime_is_capped(seeker, threads):
+def test_onnx_runtime_is_capped(seeker, threads):
     backend = OnnxModel(Checkpoint(seeker), RolloutConfig(threads=threads))
     assert backend._session.get_session_options().intra_op_num_threads == threads
 
 
 @pytest.mark.parametrize(("cores", "workers", "each"), [(16, 4, 4), (8, 1, 4), (2, 3, 1)])
-def test_r8_workers_share_the_cores(cores, workers, each):
+def test_workers_share_the_cores(cores, workers, each):
     assert counts_for(RolloutConfig(workers=workers), cores, episodes=100).threads == each
 
 
-def test_a_batch_is_refilled_at_once_and_gives_the_same_episodes():
-    sizes = []
-
-    def seek(inputs):
-        sizes.append(len(inputs["goal"]))
-        return inputs["goal"]
-
-    policy = Scripted(seek, inputs={"goal": {"state": "goal"}}, stateful=False)
-    options = {
-        "env": SLIDER,
-        "episodes": 7,
-        "max_steps": 60,
-        "stop_on_success": True,
-        "no_video": True,
-    }
-    alone = rollout(policy, **options)
-    sizes.clear()
-    batched = rollout(policy, batch_size=3, **options)
-    assert batched.episodes == alone.episodes
-    assert len({episode.num_steps for episode in alone.episodes}) > 1
-    during = sizes[sizes.index(3) + 1 :]  # After the warm-up's.
-    assert during == sorted(during, reverse=True)
-    assert sum(during) == sum(episode.num_steps for episode in alone.episodes)
-    assert batched.manifest.timing_method == "batched"
-
-
-def test_a_batchs_time_is_shared_and_waiting_is_in_no_phase(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-
-    def slow(inputs):
-        now[0] += 0.020
-        return inputs["observation"]
-
-    run = rollout(
-        Scripted(slow, stateful=False), env=COUNTER, episodes=4, batch_size=4, no_video=True
-    )
-    phases = run.timing.all_steps_ms
-    assert (phases.inference.mean, phases.loop_total.max) == pytest.approx((5, 5))
-
-
-def test_a_model_that_raises_in_a_batch_fails_only_that_episode():
-    def picky(inputs):
-        assert [3, 1] not in inputs["observation"].tolist()
-        return inputs["observation"]
-
-    run = rollout(
-        Scripted(picky, stateful=False), env=COUNTER, episodes=3, batch_size=3, no_video=True
-    )
-    assert [episode.status for episode in run.episodes] == ["ok", "error", "ok"]
-
-
-@pytest.mark.parametrize(
-    ("make", "said"),
-    [
-        (models.Noisy, "state or randomness"),
-        (lambda: write_onnx("p.onnx", ECHO.replace("N", "1")), "fixed batch"),
-        (lambda: Scripted(stateful=False), "differently in a batch"),
-    ],
-)
-def test_what_cannot_be_batched_says_why(make, said):
-    with pytest.raises(RoboevalError, match=said):
-        rollout(make(), env=COUNTER, batch_size=2)
-
-
-def test_f2_a_worker_that_hangs_or_crashes_costs_one_episode_until_resumed(cli, seeker):
+def test_a_worker_that_hangs_or_crashes_costs_one_episode_until_resumed(cli, seeker):
     Path("faults.json").write_text(json.dumps({1: "hang", 3: "crash"}))
     flags = ["--episodes=5", "--workers=2", "--episode-timeout=3", "--video-size=32x32", "-o", "r"]
     assert cli("rollout", "--ckpt", seeker, "--env", FRAGILE, *flags).code == 1
@@ -183,7 +112,7 @@ def test_f2_a_worker_that_hangs_or_crashes_costs_one_episode_until_resumed(cli, 
     assert contents("r/ep00") == before
 
 
-def test_f2_a_crash_in_a_batch_costs_only_the_episode_that_causes_it(seeker):
+def test_a_crash_in_a_batch_costs_only_the_episode_that_causes_it(seeker):
     Path("faults.json").write_text(json.dumps({1: "crash"}))
     run = rollout(seeker, env=FRAGILE, episodes=4, workers=2, batch_size=2, no_video=True)
     assert [each.status for each in run.episodes] == ["ok", "error", "ok", "ok"]
@@ -205,7 +134,7 @@ def is_alive(process):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_f1_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
+def test_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
     options = {"env": FRAGILE, "episodes": 12, "max_steps": 40, **TINY_VIDEO}
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
     command = [
@@ -248,7 +177,7 @@ def test_f1_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
     assert not list(Path("r").rglob(".*"))
 
 
-def test_f1_a_hung_worker_does_not_outlive_a_killed_parent(seeker):
+def test_a_hung_worker_does_not_outlive_a_killed_parent(seeker):
     Path("faults.json").write_text(json.dumps({0: "hang"}))
     flags = [f"--ckpt={seeker}", f"--env={FRAGILE}", "--episode-timeout=600", "--no-video"]
     process = psutil.Popen([sys.executable, "-m", "roboeval", "rollout", *flags, "-o", "r"])
@@ -258,86 +187,3 @@ def test_f1_a_hung_worker_does_not_outlive_a_killed_parent(seeker):
     process.kill()
     process.wait()
     wait_until(lambda: not any(map(is_alive, children)), 15)
-
-
-def test_f1_a_file_cut_off_in_mid_write_never_has_its_name():
-    def write():
-        with atomic(Path("run.json")) as file:
-            file.write(b"{")
-            file.flush()
-            assert Path("run.json").read_text() == "before"
-            raise KeyboardInterrupt
-
-    Path("run.json").write_text("before")
-    with pytest.raises(KeyboardInterrupt):
-        write()
-    assert contents(".") == {Path("run.json"): b"before"}
-
-
-@pytest.mark.parametrize("env", [SLIDER, COUNTER])
-def test_f3_ffmpeg_failing_at_the_very_end_is_noticed(cli, monkeypatch, env):
-    ffmpeg = Path("ffmpeg").absolute()
-    ffmpeg.write_text('#!/bin/sh\nfor f; do :; done\ncat > "$f"\necho "No space" >&2\nexit 1\n')
-    ffmpeg.chmod(0o755)
-    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(ffmpeg))
-    write_onnx("p.onnx", ECHO, SEEK_GOAL if env == SLIDER else None)
-    result = cli("rollout", "--ckpt=p.onnx", "--env", env, "--episodes=1", "-o", "r")
-    assert (result.code, "No space" in result.err) == (1, True)
-    assert load_run("r").episodes[0].status == "ok"
-    assert not list(Path("r").rglob("*mp4*"))
-
-
-def test_f3_ffmpeg_dying_keeps_the_results(cli, seeker, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("IMAGEIO_FFMPEG_EXE", "false")
-        result = cli("rollout", "--ckpt", seeker, "--env", SLIDER, "--episodes=3", "-o", "r")
-    assert result.code == 1
-    assert "ffmpeg failed" in result.err
-    assert (load_run("r").status, len(load_run("r").episodes)) == ("failed", 3)
-    assert not list(Path("r").rglob("*mp4*"))
-    assert cli("rollout", "--resume", "r").code == 0
-    assert read_json("r/rollout_summary.json")["episodes"][2]["artifact_paths"]["video"]
-
-
-@pytest.mark.parametrize("stays_full", [False, True])
-def test_f3_a_full_disk_keeps_the_finished_episodes(cli, seeker, monkeypatch, stays_full):
-    opened = Path.open
-
-    def full_from_the_third(path, mode="r", *args, **kwargs):
-        full = "ep02" in path.parts or (stays_full and Path("r/ep02").exists())
-        return opened(Path("/dev/full") if full and "w" in mode else path, mode, *args, **kwargs)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", full_from_the_third)
-        result = cli("rollout", "--ckpt", seeker, "--env", SLIDER, "--no-video", "-o", "r")
-    assert result.code == 1
-    assert "No space left on device" in result.err
-    assert len(load_run("r").episodes) == 2
-    assert stays_full or read_json("r/rollout_summary.json")["num_episodes"] == 2
-    assert len(rollout(resume="r").episodes) == 5
-
-
-def test_f4_what_resume_refuses(cli, refused, seeker):
-    command = ["rollout", "--ckpt=step7", "--env", SLIDER, "--episodes=2", "--no-video"]
-    cli(*command, "-o", "r")
-    before = contents("r")
-    assert "already exists" in refused(*command, "-o", "r")
-    assert "max_steps was 20" in refused("rollout", "--resume=r", "--max-steps=9")
-    assert "threads was" in refused("rollout", "--resume=r", "--threads=7")
-    assert "only be extended" in refused("rollout", "--resume=r", "--episodes=1")
-    assert "no run to resume" in refused("rollout", "--resume=runs")
-    with writing(Path("r")):
-        assert "still being written" in refused("rollout", "--resume=r")
-    weights = seeker.read_bytes()
-    write_onnx(seeker, ECHO.replace("Identity", "Neg"))
-    assert "the checkpoint" in refused("rollout", "--resume=r")
-    assert contents("r") == before
-    seeker.write_bytes(weights)
-    result = cli(*command, "--resume=r")
-    assert (result.code, SLIDER in result.err) == (0, True)
-
-
-def test_f4_two_runs_in_one_second_get_two_folders(seeker, monkeypatch):
-    monkeypatch.setattr("roboeval.store.layout.run_name", lambda *_: "rollout-same-second")
-    first, second = (rollout(seeker, env=SLIDER, episodes=1, no_video=True) for _ in range(2))
-    assert (first.path.name, second.path.name) == ("rollout-same-second", "rollout-same-second-2")

@@ -88,7 +88,7 @@ def test_it_runs_past_its_own_limit_and_draws_nothing_itself():
         assert env.unwrapped._env.physics._contexts is None
 
 
-def test_s4_divergence_is_named():
+def test_divergence_is_named():
     with closing(make_env("gym_aloha/AlohaTransferCube-v0", {})) as env:
         env.simulation.data.qvel[:] = 1e12
         with pytest.raises(RoboevalError, match="diverged"):

@@ -54,7 +54,7 @@ def test_a_cube_that_the_giver_still_holds_is_no_success(task):
     assert max(rewards(task, 0, hold_on)) == 3
 
 
-def test_e8_its_shortcut_equals_whole_steps_and_leaves_nothing_stale(task):
+def test_a_step_equals_plain_physics_steps_and_leaves_nothing_stale(task):
     task.reset(0)
     plain = copy.copy(task.data)
     for action in plan(task, 130):

@@ -68,13 +68,13 @@ def test_fetch_reach_equals_a_plain_loop(shared):
 def test_fetchs_marker_is_replayed_at_the_goal():
     with (
         closing(make_env("FetchReach-v4", {})) as live,
-        closing(make_env("FetchReach-v4", {})) as film,
+        closing(make_env("FetchReach-v4", {})) as replay,
     ):
         live.reset(3)
-        film.reset(4)
-        film.restore(live.snapshot())
-        film.render("free", (16, 16))
-        marker = film.simulation.data.site("target0").xpos
+        replay.reset(4)
+        replay.restore(live.snapshot())
+        replay.render("free", (16, 16))
+        marker = replay.simulation.data.site("target0").xpos
         np.testing.assert_allclose(marker, live.read(["desired_goal"])["desired_goal"], atol=1e-6)
 
 
@@ -87,7 +87,7 @@ def test_go1_tracks_its_command(shared):
     assert np.linalg.norm(np.diff(path, axis=0), axis=1).mean() == pytest.approx(0.5, rel=0.05)
 
 
-def test_the_step_limit_can_be_raised_and_a_model_without_cameras_is_filmed():
+def test_the_step_limit_can_be_raised_and_a_model_without_cameras_gets_a_video():
     run = rollout(
         Scripted(), env="Reacher-v5", episodes=1, max_steps=60, video_size="32x32", video_fps=1
     )
@@ -95,14 +95,14 @@ def test_the_step_limit_can_be_raised_and_a_model_without_cameras_is_filmed():
     assert (run.path / "ep00/rollout_free.mp4").exists()
 
 
-def test_so_can_that_of_an_environment_that_a_file_makes():
+def test_the_step_limit_of_an_environment_that_a_file_makes_can_be_raised():
     options = {"env": f"{ASSETS}/gym_tasks.py:reacher", "episodes": 1, "no_video": True}
     assert rollout(Scripted(), **options).episodes[0].num_steps == 50
     assert rollout(Scripted(), max_steps=60, **options).episodes[0].num_steps == 60
 
 
 @pytest.mark.parametrize("pixels", [False, True])
-def test_e2_edits_to_the_model_last_one_episode(pixels):
+def test_edits_to_the_model_last_one_episode(pixels):
     inputs = {"x": {"state": "state" if pixels else "observation"}}
     push = Scripted(lambda _: np.ones((1, 2)), inputs=inputs)
     options = {"env": HEAVIER, "env_kwargs": {"pixels": pixels}, "no_video": True}
@@ -117,7 +117,7 @@ def test_a_wrapper_can_say_how_to_hold_still():
 
 
 @needs_fetch
-def test_s2_fetch_says_when_it_starts_at_its_goal():
+def test_fetch_says_when_it_starts_at_its_goal():
     with closing(make_env("FetchReach-v4", {})) as env:
         found = set()
         for seed in range(150):
@@ -128,7 +128,7 @@ def test_s2_fetch_says_when_it_starts_at_its_goal():
     assert found == {True, False}
 
 
-def test_s4_divergence_inside_gymnasium():
+def test_a_divergence_inside_gymnasium_is_caught():
     with closing(make_env("Hopper-v5", {})) as env:
         env.reset(0)
         env.simulation.data.qvel[:] = 10 * mujoco.mjMAXVAL
@@ -146,7 +146,7 @@ def nested_policy():
 
 
 @pytest.mark.parametrize(("flag", "rate"), [("is_success", 1), ("success", 1), ("other", None)])
-def test_s1_nested_spaces_and_either_success_key(flag, rate):
+def test_nested_spaces_and_either_success_key_are_read(flag, rate):
     policy = nested_policy()
     run = rollout(policy, env=NESTED, env_kwargs={"flag": flag}, episodes=1, video_size="32x16")
     assert (run.success_rate, run.avg_reward) == (rate, 6 * 12)
@@ -157,14 +157,14 @@ def test_s1_nested_spaces_and_either_success_key(flag, rate):
     np.testing.assert_allclose(frame[8, [2, 16], 0], [0, 200], atol=6)
 
 
-def test_e3_an_environment_that_ignores_its_seed_warns():
+def test_an_environment_that_ignores_its_seed_warns():
     run = rollout(
         nested_policy(), env=NESTED, env_kwargs={"seeded": False}, episodes=1, no_video=True
     )
     assert "not reproducible" in run.manifest.warnings[0]
 
 
-def test_c6_a_dict_observation_against_a_flat_input(refused):
+def test_a_flat_input_for_a_dict_observation_is_refused_with_the_keys(refused):
     write_onnx("p.onnx", "(float[N, 7] obs) => (float[N, 7] actions) { actions = Identity(obs) }")
     message = refused("rollout", "--ckpt", "p.onnx", "--env", NESTED)
     for part in ("obs float32[?, 7]", "arm.angle[2]", "arm.mode[]", "pixels[6, 8, 3]"):

@@ -32,19 +32,19 @@ def task():
         yield task
 
 
-def test_e7_fifty_steps_at_50_hz_are_one_second(task):
+def test_fifty_steps_at_50_hz_are_one_second(task):
     task.reset(0)
     for _ in range(50):
         task.step(np.zeros(2))
     assert task.data.time == pytest.approx(1.0)
 
 
-def test_e7_a_rate_that_the_timestep_cannot_make_is_refused():
+def test_a_rate_that_the_timestep_cannot_make_is_refused():
     with pytest.raises(RoboevalError, match=r"30 Hz.*0\.002 s"):
         Slider(control_hz=30).reset(0)
 
 
-def test_e7_a_timestep_changed_by_the_task_is_respected():
+def test_a_timestep_changed_by_the_task_is_respected():
     task = Slider()
     task.model.opt.timestep = 0.0005
     task.reset(0)
@@ -75,12 +75,12 @@ def test_a_texture_painted_at_reset_is_the_one_drawn():
             assert task.render("above", (8, 8)).mean() == pytest.approx(task.shade, abs=1)
 
 
-def test_e7_a_checkpoint_of_another_rate_is_refused():
+def test_a_checkpoint_of_another_rate_is_refused():
     with pytest.raises(RoboevalError, match=r"30 Hz +50 Hz"):
         rollout(Scripted(control_hz=30, inputs={"x": {"state": "qpos"}}), env=SLIDER)
 
 
-def test_e8_sites_agree_with_qpos(task):
+def test_sites_agree_with_qpos(task):
     task.reset(0)
     task.step(np.array([5.0, -5.0]))
     np.testing.assert_array_equal(task.data.site("puck").xpos[:2], task.read(["qpos"])["qpos"])
@@ -98,7 +98,7 @@ def test_reset_undoes_every_edit_of_the_model(task):
     np.testing.assert_array_equal(task.read(["goal"])["goal"], goal)
 
 
-def test_r4_closing_one_renderer_leaves_another_alone(task):
+def test_closing_one_renderer_leaves_another_alone(task):
     other = Slider()
     for each in (other, task):
         each.reset(0)
@@ -108,7 +108,7 @@ def test_r4_closing_one_renderer_leaves_another_alone(task):
     np.testing.assert_array_equal(task.render("above", (48, 48)), before)
 
 
-def test_r9_replayed_frames_equal_live_ones(task):
+def test_replayed_frames_equal_live_ones(task):
     task.reset(5)
     live, snapshots = [], []
     for _ in range(12):

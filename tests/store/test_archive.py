@@ -117,7 +117,7 @@ def flip_a_byte(path, after):
     Path(path).write_bytes(content)
 
 
-def test_f6_a_flipped_byte_is_named_and_nothing_is_restored(cli, run):
+def test_a_flipped_byte_is_named_and_nothing_is_restored(cli, run):
     cli("archive", run.path, "-o", "a.zip")
     flip_a_byte("a.zip", after=b"ftyp")
     for result in (cli("verify", "a.zip"), cli("restore", "a.zip", "-o", "out")):
@@ -136,7 +136,7 @@ def craft(name, content=b"x", listed=b"x", **fields):
             setattr(member, field, value)
 
 
-def test_f6_a_file_swapped_with_a_valid_crc_is_caught(cli):
+def test_a_file_swapped_with_a_valid_crc_is_caught(cli):
     craft("run/ep00/episode.json", content=b"forged")
     assert "episode.json: its checksum is wrong" in cli("verify", "a.zip").err
 
@@ -154,13 +154,13 @@ def test_f6_a_file_swapped_with_a_valid_crc_is_caught(cli):
         ("run/bomb", {"file_size": 3 * 10**9}),
     ],
 )
-def test_f6_a_dangerous_archive_is_refused(refused, command, name, fields):
+def test_a_dangerous_archive_is_refused(refused, command, name, fields):
     name = name.format(cwd=Path.cwd())
     craft(name, **fields)
     assert name in refused(*command, "a.zip")
 
 
-def test_f6_a_link_in_the_target_is_not_followed(refused):
+def test_a_link_in_the_target_is_not_followed(refused):
     craft("run/file")
     Path("elsewhere").mkdir()
     Path("out").mkdir()

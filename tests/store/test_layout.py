@@ -5,9 +5,13 @@ from pathlib import Path
 import filelock
 import pytest
 
+from roboeval import rollout
 from roboeval.errors import RunFolderError
 from roboeval.store.layout import is_locked, writing, writing_all
-from tests.support import counter_run
+from tests.support import (
+    SLIDER,
+    counter_run,
+)
 
 
 @pytest.fixture
@@ -66,3 +70,9 @@ def test_more_folders_can_be_locked_than_files_may_be_open(request):
     with writing_all(folders):
         assert all(map(is_locked, folders))
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 256
+
+
+def test_two_runs_in_one_second_get_two_folders(seeker, monkeypatch):
+    monkeypatch.setattr("roboeval.store.layout.run_name", lambda *_: "rollout-same-second")
+    first, second = (rollout(seeker, env=SLIDER, episodes=1, no_video=True) for _ in range(2))
+    assert (first.path.name, second.path.name) == ("rollout-same-second", "rollout-same-second-2")

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 from roboeval import rollout
-from roboeval.store.score import wilson_interval
 from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
 from tests.support import SLIDER, read_json
 
@@ -48,9 +46,3 @@ def test_pooling_equals_the_statistics_of_all_steps(lengths, seed):
         for phase, column in zip(PHASES, samples.T, strict=True):
             expected = {name: getattr(np, name)(column) for name in ("mean", "std", "min", "max")}
             assert pooled.model_dump()[group][phase] == pytest.approx(expected, abs=1e-9)
-
-
-@given(st.integers(1, 500).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
-def test_wilson_agrees_with_scipy(counts):
-    expected = binomtest(*counts).proportion_ci(method="wilson")
-    assert wilson_interval(counts[0] / counts[1], counts[1]) == pytest.approx(tuple(expected))

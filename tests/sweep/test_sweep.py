@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate
 
 from roboeval import compare, load_run
-from roboeval.analysis.statistics import e_value, survivors
+from roboeval.analysis.statistics import survivors
 from roboeval.engine import preflight
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sweep import grid, watch
@@ -139,12 +138,6 @@ def test_watch_takes_each_checkpoint_once_it_is_whole(cli, training_run, monkeyp
     trainer.join()
     assert result.code == 0
     assert [load_run(cell).label for cell in cells()] == ["step1", "step2", "step3"]
-
-
-@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (7, 1), (2, 9), (40, 25)])
-def test_the_e_value_is_the_stated_average(wins, losses):
-    average = 2 * integrate.quad(lambda p: (2 * p) ** wins * (2 - 2 * p) ** losses, 0.5, 1)[0]
-    assert e_value(wins, losses) == pytest.approx(average)
 
 
 def simulate(rates, rng, budget=100, round_size=5):

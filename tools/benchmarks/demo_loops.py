@@ -1,6 +1,6 @@
 """The two references for the demo, each a plain loop.
 
-usual: on every step, draw the policy's camera and the filmed one, preprocess, and encode inline.
+usual: on every step, draw the policy's camera and the video's, preprocess, and encode inline.
 floor: only bare physics, consumed frames, model calls, and the video's frames with their encoding.
 """
 
@@ -38,8 +38,8 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
     task = DemoTransfer()
     model, data = task.model, task.data
     # roboeval's own drawing, which is a little quicker than mujoco.Renderer's.
-    eye, film = Cameras(model, data), Cameras(model, data)
-    film.quality = "fast"
+    eye, video = Cameras(model, data), Cameras(model, data)
+    video.quality = "fast"
 
     def play(encoder: Encoder | None) -> None:
         for step in range(steps):
@@ -59,7 +59,7 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
                 data.ctrl[:] = chunk[step % 8]
                 mujoco.mj_step(model, data, 4)
             if encoder and (usual or step % 2):
-                encoder.write(film.render("front", (640, 480)))
+                encoder.write(video.render("front", (640, 480)))
 
     eye.render("top", (96, 96))
     with working():
@@ -73,7 +73,7 @@ def run(usual: bool, video: bool, episodes: int, steps: int) -> None:
             else:
                 play(None)
     eye.close()
-    film.close()
+    video.close()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def run_on(name, width=1, policy=None, **options):
         ({"dt": "soon", "metadata": None}, 30, "unknown"),
     ],
 )
-def test_without_mujoco_the_rate_is_declared_and_doubt_is_said(declared, rate, warning):
+def test_without_mujoco_the_declared_rate_is_taken_and_an_unclear_one_warns(
+    declared, rate, warning
+):
     manifest = run_on("Plain", env_kwargs=declared).manifest
     assert manifest.control_hz == rate
     assert [warning in each for each in manifest.warnings] == ([True] if warning else [])
