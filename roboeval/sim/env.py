@@ -53,7 +53,7 @@ class Env(Protocol):
 
     @property
     def spec(self) -> EnvSpec:
-        """Its state, cameras, action and clock."""
+        """The environment's state, cameras, action and clock."""
 
     def reset(self, seed: int) -> StepResult:
         """Start an episode that depends on nothing but `seed`. Only `success` is read."""

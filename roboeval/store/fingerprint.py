@@ -57,7 +57,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, manifest: Manifest) -> Fingerprint:
-        """That of a run, whichever release stored it."""
+        """The fingerprint of a run, whichever release stored it."""
         # Validating gives the keys that an older release didn't store their defaults.
         config = validated(RolloutConfig, manifest.config, layout.MANIFEST).model_dump(mode="json")
         record, provenance = manifest.checkpoint, manifest.provenance

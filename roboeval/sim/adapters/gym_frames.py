@@ -38,7 +38,7 @@ def cameras_to_replace(
     simulation: Simulation,
     views: Collection[View],
 ) -> set[str]:
-    """Those of a policy's cameras that must be the environment's own picture, with a warning.
+    """The policy's cameras that must be the environment's own picture, with a warning.
 
     That picture stands for the model's camera that it looks through, or else for `free`.
     """

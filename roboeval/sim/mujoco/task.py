@@ -137,7 +137,7 @@ class MujocoTask(ABC):
 
     @cached_property
     def spec(self) -> EnvSpec:
-        """Its state, cameras, action and clock, as found by one reset."""
+        """The task's state, cameras, action and clock, as found by one reset."""
         if not hasattr(self, "data"):
             raise EnvError(f"{type(self).__name__}.__init__ must call super().__init__().")
         self.reset(0)
