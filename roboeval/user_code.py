@@ -22,6 +22,7 @@ from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_lin
 
 log = logging.getLogger(__name__)
 
+_PACKAGE = Path(__file__).parent
 _code_folders: set[Path] = set()
 _added_paths: dict[str, list[str]] = {}
 """What importing each reference added to `sys.path`."""
@@ -111,6 +112,10 @@ def keeping_search_path() -> Iterator[None]:
 
 
 def _import(where: str) -> ModuleType:
+    if where.endswith(".py") and Path(where).is_relative_to(_PACKAGE):  # A built-in policy.
+        return importlib.import_module(
+            ".".join(Path(where).relative_to(_PACKAGE.parent).with_suffix("").parts)
+        )
     with users_code(f"Importing {where}"):
         if where.endswith(".py"):
             return _import_file(Path(where).absolute())

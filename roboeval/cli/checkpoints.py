@@ -30,7 +30,7 @@ def inspect_command(
     from roboeval.cli.printing import describe_checkpoint
     from roboeval.engine.request import make_request
     from roboeval.policy.checkpoint import Checkpoint
-    from roboeval.policy.inspection import inspect_checkpoint
+    from roboeval.policy.loading import inspect_checkpoint
 
     request = make_request(ckpt, config, options)
     if not isinstance(request.source, Checkpoint):

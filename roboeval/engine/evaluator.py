@@ -16,7 +16,7 @@ from roboeval.engine.plan import Plan, Stream, Trial, derived_seed, seed_globals
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.repeatability import Opening, check_repeatable
 from roboeval.engine.videos import LiveVideo
-from roboeval.policy.base import Arrays, Model
+from roboeval.policy.base import Arrays, Call, Model
 from roboeval.sim.env import as_flag
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -34,7 +34,7 @@ class Evaluator:
 
     def __init__(self, plan: Plan, model: Model, envs: Environments, cleanup: ExitStack) -> None:
         self.plan, self.model, self.envs = plan, model, envs
-        self._cleanup = cleanup
+        self._call, self._cleanup = Call.of(plan.spec), cleanup
 
     def run(self, trials: Sequence[Trial], folder: Path) -> Generator[Episode, None, None]:
         """Run the trials, and yield each episode once it is saved in the run's `folder`.
@@ -51,7 +51,7 @@ class Evaluator:
                     if result := _advance(episode, None, waiting):
                         yield result
                     continue
-                replies = serve(self.model, list(waiting.values()))
+                replies = serve(self.model, self._call, list(waiting.values()))
                 for episode, reply in zip(list(waiting), replies, strict=True):
                     if result := _advance(episode, reply, waiting):
                         yield result
@@ -111,7 +111,7 @@ def _advance(
     return None
 
 
-def serve(model: Model, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
+def serve(model: Model, call: Call, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
     """Answer some episodes' inputs in one model call, and charge each an equal share of its time.
 
     If the call fails, each is tried alone, so that an error goes to the episode that caused it.
@@ -123,8 +123,8 @@ def serve(model: Model, requests: Sequence[Arrays]) -> list[Reply | BaseExceptio
             inputs = {name: np.concatenate([each[name] for each in requests]) for name in inputs}
         on_device = model.to_device(inputs)
         moved = time.perf_counter()
-        outputs = model.predict(on_device)
+        outputs = model.predict(on_device, call)
     except (Exception, SystemExit) as error:
-        return [error] if count == 1 else [serve(model, [alone])[0] for alone in requests]
+        return [error] if count == 1 else [serve(model, call, [alone])[0] for alone in requests]
     transfer_s, inference_s = (moved - started) / count, (time.perf_counter() - moved) / count
     return [Reply(outputs, at, transfer_s, inference_s) for at in range(count)]

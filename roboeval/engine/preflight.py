@@ -28,11 +28,11 @@ from roboeval.engine.schedule import delay_in_steps
 from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
 from roboeval.engine.workers.resources import capped, counts_for
 from roboeval.errors import CheckpointError, ConfigError, suggest
-from roboeval.policy.base import Arrays, Model
+from roboeval.policy.base import Call, Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
-from roboeval.policy.formats import open_policy
 from roboeval.policy.inputs import views_of
+from roboeval.policy.loading import open_policy
 from roboeval.sim.control import Hold, control_rate
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
@@ -120,7 +120,7 @@ def _plan_and_load(
         if first is None:
             first = tried
             action_steps, decay = _chunk_settings(config, first.spec, env.spec)
-            latency_ms = _latency_ms(config, model, first.inputs)
+            latency_ms = _latency_ms(config, model, first)
         plan = _task_plan(task, env, tried, config, latency_ms)
         task_plans.append(dataclasses.replace(plan, **facts._asdict()))
         envs.put_back(task, env)
@@ -233,13 +233,13 @@ def _chunk_settings(
     return action_steps, decay
 
 
-def _latency_ms(config: RolloutConfig, model: Model, inputs: Arrays) -> float:
+def _latency_ms(config: RolloutConfig, model: Model, tried: WarmUp) -> float:
     if config.latency_ms != "measured":
         return config.latency_ms
     seconds = []
     with users_code("Calling the model"):
         for _ in range(_CALLS_TO_MEASURE):
-            [reply] = serve(model, [inputs])
+            [reply] = serve(model, Call.of(tried.spec), [tried.inputs])
             if isinstance(reply, BaseException):
                 raise reply
             seconds.append(reply.transfer_s + reply.inference_s)

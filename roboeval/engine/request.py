@@ -57,6 +57,8 @@ def results_folder(source: object, home: Path = Path()) -> Path:
     """Where a checkpoint's run folders go."""
     if not isinstance(source, Checkpoint):
         return RUNS / ("remote" if isinstance(source, Server) else "live")
+    if source.built_in:
+        return RUNS / source.built_in.partition(":")[0]
     if source.is_demo:
         return RUNS / "demo"
     inside = source.training_run.is_relative_to((home / RUNS).absolute())
@@ -99,7 +101,7 @@ def _request(
 def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     backend = asked.get("backend")
     checkpoint = find_checkpoint(asked["ckpt"], backend)
-    takes_shared = not (checkpoint.is_demo or asked.get("resume"))
+    takes_shared = not (checkpoint.is_demo or checkpoint.built_in or asked.get("resume"))
     if takes_shared and (shared := training_run_config(checkpoint.path)):
         say("config      %s", shared)
         asked = merged(layer_from(shared), asked)

@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from roboeval.export.reference import NOISE_PREFIX, with_noise_inputs
-from roboeval.policy.base import Arrays, Model, Port
-from roboeval.policy.formats.torch import TorchModel
+from roboeval.policy.base import Arrays, BatchAxes, Call, Model, Port
+from roboeval.policy.formats.torch_model import TorchModel
 
 Draw = Callable[[Sequence[Any], torch.Tensor | None], torch.Tensor]
 """Gives standard normal values of a shape, and is told of a tensor that they go with."""
@@ -67,7 +66,7 @@ class _Drawing(TorchFunctionMode):
         return func(*args, **kwargs or {}) if result is NotImplemented else result
 
 
-def noise_shapes(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+def noise_shapes(policy: TorchModel, axes: BatchAxes, rows: Arrays) -> dict[str, tuple[int, ...]]:
     """The noise inputs that could stand for the model's draws: none, unless each has a batch."""
     drawn: list[tuple[int, ...]] = []
 
@@ -77,18 +76,20 @@ def noise_shapes(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> dict[str
 
     policy.reset(0)
     with torch.no_grad(), _Drawing(draw):
-        policy.forward(policy.to_device({name: value[:1].copy() for name, value in rows.items()}))
+        policy.forward(
+            policy.to_device({name: value[:1].copy() for name, value in rows.items()}), axes
+        )
     if not all(shape[:1] == (1,) and len(shape) > 1 for shape in drawn):
         return {}
     return {f"{NOISE_PREFIX}{position}": shape[1:] for position, shape in enumerate(drawn)}
 
 
 def forward_with_noise(
-    policy: TorchModel, inputs: Mapping[str, torch.Tensor]
+    policy: TorchModel, axes: BatchAxes, inputs: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """The model's outputs, with its draws taken from the noise among `inputs`."""
     with _drawing_from(inputs):
-        return policy.forward(_own_inputs(inputs))
+        return policy.forward(_own_inputs(inputs), axes)
 
 
 class NoiseFedModel(Model):
@@ -99,19 +100,18 @@ class NoiseFedModel(Model):
     """
 
     def __init__(self, policy: TorchModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._policy = policy
-        self.spec, self.info = with_noise_inputs(policy.spec, shapes), policy.info
+        self._policy, info = policy, policy.info
         if policy.info.inputs is not None:
             ports = {name: Port((None, *shape), "float32") for name, shape in shapes.items()}
-            self.info = replace(policy.info, inputs={**policy.info.inputs, **ports})
+            info = replace(info, inputs={**policy.info.inputs, **ports})
+        super().__init__(with_noise_inputs(policy.spec, shapes), info)
 
     def to_device(self, inputs: Arrays) -> dict[str, torch.Tensor]:
         return self._policy.to_device(inputs)
 
-    def predict(self, inputs: Mapping[str, torch.Tensor]) -> Arrays:
-        self._policy.wanted = self.wanted
+    def predict(self, inputs: Mapping[str, torch.Tensor], call: Call) -> Arrays:
         with _drawing_from(inputs):
-            return self._policy.predict(_own_inputs(inputs))
+            return self._policy.predict(_own_inputs(inputs), call)
 
     def reset(self, seed: int) -> None:
         self._policy.reset(seed)

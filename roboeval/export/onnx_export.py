@@ -31,11 +31,11 @@ from roboeval.export.reference import (
 )
 from roboeval.export.results import Criteria, Export
 from roboeval.policy.actions import is_scores
-from roboeval.policy.base import ONLY_OUTPUT
+from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.fit import action_width
-from roboeval.policy.formats.onnx import RECIPE_KEY, SOURCE_HASH_KEY, recipe
-from roboeval.policy.formats.torch import TorchModel
+from roboeval.policy.formats.torch_model import TorchModel
+from roboeval.policy.recipe import RECIPE_KEY, SOURCE_HASH_KEY, recipe
 
 log = logging.getLogger(__name__)
 
@@ -98,27 +98,28 @@ def export(
 class _Flat(torch.nn.Module):
     """The model as a function from tensors to a tuple of tensors, as an exporter wants it."""
 
-    def __init__(self, policy: TorchModel, inputs: Sequence[str]) -> None:
+    def __init__(self, policy: TorchModel, axes: BatchAxes, inputs: Sequence[str]) -> None:
         super().__init__()
         self.model, self._policy, self._inputs = policy.module, policy, inputs
+        self._axes = axes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         named = dict(zip(self._inputs, tensors, strict=True))
-        return tuple(forward_with_noise(self._policy, named).values())
+        return tuple(forward_with_noise(self._policy, self._axes, named).values())
 
 
 def _write_onnx(
     reference: ReferenceModel, rows: Mapping[str, np.ndarray], out: Path, optimize: bool
 ) -> list[str]:
     """Write the model and its spec to `out`, and return what the graph leaves to the spec."""
-    policy = reference.policy
+    policy, call = reference.policy, Call.of(reference.spec)
     if not isinstance(policy, TorchModel):
         raise CheckpointError(f"{reference.checkpoint.reference} isn't a torch model to export.")
     if sum(each.nbytes for each in policy.module.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
     with model_errors("The model fails on a batch of 1"):
-        noise = noise_shapes(policy, rows)
-        keeps_state = _keeps_state(policy, rows)
+        noise = noise_shapes(policy, call.axes, rows)
+        keeps_state = _keeps_state(policy, call, rows)
     if keeps_state:
         raise CheckpointError(
             "This model keeps state in its buffers or attributes, or draws random numbers outside "
@@ -132,18 +133,18 @@ def _write_onnx(
     with model_errors("An export takes any batch, but the model fails on a batch of 2"):
         policy.reset(0)
         with torch.no_grad(), _tracing():
-            outputs = forward_with_noise(policy, tensors)
+            outputs = forward_with_noise(policy, call.axes, tensors)
         policy.reset(0)
-    if unknown := [name for name in policy.spec.outputs if name not in outputs]:
+    if unknown := [name for name in reference.spec.outputs if name not in outputs]:
         raise CheckpointError(
             f"The model has no output '{unknown[0]}'. {suggest(unknown[0], outputs)}"
         )
-    names = _output_names(list(outputs), policy.spec, example)
-    model = _convert(policy, tensors, list(names.values()), optimize)
+    names = _output_names(list(outputs), reference.spec, example)
+    model = _convert(policy, call.axes, tensors, list(names.values()), optimize)
     spec = _portable_spec(reference, names, noise)
     origin = {
         SOURCE_HASH_KEY: reference.checkpoint.sha256(),
-        RECIPE_KEY: " ".join(sorted(recipe(policy.spec))),
+        RECIPE_KEY: " ".join(sorted(recipe(reference.spec))),
     }
     onnx.helper.set_model_props(
         model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
@@ -151,20 +152,20 @@ def _write_onnx(
     _save(model, out)
     if reference.evaluator is None:
         return _left_to_spec(spec, gives_scores=False)
-    shapes = [outputs[name].shape for name in policy.spec.action.chosen]
+    shapes = [outputs[name].shape for name in reference.spec.action.chosen]
     return _left_to_spec(
         spec, is_scores(action_width(shapes) or 0, reference.evaluator.plan.tasks[0].spec)
     )
 
 
-def _keeps_state(policy: TorchModel, rows: Mapping[str, np.ndarray]) -> bool:
+def _keeps_state(policy: TorchModel, call: Call, rows: Mapping[str, np.ndarray]) -> bool:
     """Whether a call changes the model's buffers, or its answer to the same input and noise."""
     policy.reset(0)
     answers = []
     for _ in range(2):
         torch.manual_seed(0)
         last_row = {name: value[-1:].copy() for name, value in rows.items()}
-        outputs = policy.predict(policy.to_device(last_row))
+        outputs = policy.predict(policy.to_device(last_row), call)
         answers.append([np.array(value) for value in outputs.values()])
     same = all(np.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
     return policy.buffers_changed() or not same
@@ -182,9 +183,13 @@ def _count(model: onnx.ModelProto) -> int:
 
 
 def _convert(
-    policy: TorchModel, tensors: Mapping[str, torch.Tensor], outputs: list[str], optimize: bool
+    policy: TorchModel,
+    axes: BatchAxes,
+    tensors: Mapping[str, torch.Tensor],
+    outputs: list[str],
+    optimize: bool,
 ) -> onnx.ModelProto:
-    flat, example = _Flat(policy, list(tensors)).eval(), tuple(tensors.values())
+    flat, example = _Flat(policy, axes, list(tensors)).eval(), tuple(tensors.values())
     options = {"input_names": list(tensors), "output_names": outputs, "opset_version": OPSET}
     log.info("tracing the model")
     try:
@@ -265,7 +270,7 @@ def _portable_spec(
     reference: ReferenceModel, outputs: Mapping[str, str], noise: Mapping[str, tuple[int, ...]]
 ) -> PolicySpec:
     """The spec as it was run, without what only torch needs, or only this machine has."""
-    spec, config = reference.policy.spec, reference.config
+    spec, config = reference.spec, reference.config
     inputs = {
         name: each.model_copy(
             # The graph takes every batch first.

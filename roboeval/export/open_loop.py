@@ -18,10 +18,10 @@ from roboeval.export.reference import (
     row_count,
 )
 from roboeval.export.results import SIDES, Findings, OutputError, Tolerance
-from roboeval.policy.base import Arrays, Model, Port
+from roboeval.policy.base import Arrays, Call, Model, Port
 
 if TYPE_CHECKING:
-    from roboeval.policy.formats.torch import TorchModel
+    from roboeval.policy.formats.torch_model import TorchModel
 
 
 _BATCH_SIZES = (1, 4)
@@ -54,10 +54,12 @@ class _OpenLoopModel:
         names: This model's name for each input of the first.
     """
 
-    def __init__(self, policy: Model, names: Mapping[str, str], rows: Arrays) -> None:
-        self.policy, self._names = policy, names
+    def __init__(
+        self, policy: Model, spec: PolicySpec, names: Mapping[str, str], rows: Arrays
+    ) -> None:
+        self.policy, self.spec, self._names = policy, spec, names
         self._torch = cast("TorchModel", policy) if policy.info.backend == "torch" else None
-        policy.wanted = None
+        self._call = Call.of(spec, every_output=True)
         ports = (policy.info.inputs or {}).values()
         self.fixed_batch = next((p.shape[0] for p in ports if p.shape and p.shape[0]), None)
         self.noise = self._noise_shapes(rows)
@@ -77,7 +79,7 @@ class _OpenLoopModel:
         for start in range(0, count, batch_size):
             policy.reset(seed + start)
             batch = {name: value[start : start + batch_size].copy() for name, value in feed.items()}
-            outputs = policy.predict(policy.to_device(batch))
+            outputs = policy.predict(policy.to_device(batch), self._call)
             parts.append({name: np.array(value) for name, value in outputs.items()})
         return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
 
@@ -97,7 +99,7 @@ class _OpenLoopModel:
         if self._torch:
             from roboeval.export.noise import noise_shapes
 
-            return noise_shapes(self._torch, self._renamed(rows))
+            return noise_shapes(self._torch, self._call.axes, self._renamed(rows))
         return {
             name: tuple(axis or 1 for axis in (port.shape or ())[1:])
             for name, port in (self.policy.info.inputs or {}).items()
@@ -134,14 +136,14 @@ def compare_outputs(a: ReferenceModel, b: Model, rows: Arrays, tolerance: Tolera
     if names is None:
         return findings
     try:
-        _compare(a.policy, b, names, rows, tolerance, findings)
+        _compare(a, b, names, rows, tolerance, findings)
     except ExportError as error:  # A model that can't run is a finding.
         findings.failures.append(str(error))
     return findings
 
 
 def _compare(
-    a: Model,
+    a: ReferenceModel,
     b: Model,
     names: dict[str, str],
     rows: Arrays,
@@ -149,9 +151,10 @@ def _compare(
     findings: Findings,
 ) -> None:
     models = []
-    for side, policy, own in zip(SIDES, (a, b), ({n: n for n in names}, names), strict=True):
+    sides = (a.policy, a.spec, {name: name for name in names}), (b, b.spec, names)
+    for side, (policy, spec, own) in zip(SIDES, sides, strict=True):
         with model_errors(f"The {side} model fails"):
-            models.append(_OpenLoopModel(policy, own, rows))
+            models.append(_OpenLoopModel(policy, spec, own, rows))
     if models[0].noise == models[1].noise:
         findings.shared_noise = models[0].noise
     else:
@@ -184,7 +187,7 @@ def _check_inputs(rows: Arrays, b: Model, findings: Findings) -> dict[str, str] 
 
 def _run_all(models: list[_OpenLoopModel], rows: Arrays, findings: Findings) -> _Outputs:
     fixed = next((model.fixed_batch for model in models if model.fixed_batch), None)
-    runs_alone = any(model.policy.spec.stateful and not model.noise for model in models)
+    runs_alone = any(model.spec.stateful and not model.noise for model in models)
     sizes = (fixed,) if fixed else _BATCH_SIZES
     if fixed:
         findings.notes.append(f"A model's batch is fixed at {fixed}, so no other size was tried.")
@@ -208,7 +211,7 @@ def _comparable_outputs(
 ) -> list[_OutputPair]:
     """The outputs that don't depend on unshared noise. Every output must be finite."""
     (first, second), outputs = models, results[min(results)]
-    spec, unshared_noise = first.policy.spec, first.noise != second.noise
+    spec, unshared_noise = first.spec, first.noise != second.noise
     if findings.shared_noise:
         findings.notes.append("Both models were given the same sampling noise.")
     with model_errors("The first model fails"):
@@ -217,7 +220,7 @@ def _comparable_outputs(
         random_b = second.random_outputs(rows)
     masks = {name: value for name, value in rows.items() if is_mask(name, spec.inputs.get(name))}
     comparable, covers_actions = [], False
-    for pair in _pair_outputs(outputs[0], outputs[1], [first.policy, second.policy], findings):
+    for pair in _pair_outputs(outputs[0], outputs[1], [first.spec, second.spec], findings):
         if fault := _non_finite(pair.name, pair.values(outputs), masks):
             findings.failures.append(fault)
         deterministic = pair.a in spec.action.deterministic_output or pair.a.startswith(
@@ -238,11 +241,11 @@ def _comparable_outputs(
 
 
 def _pair_outputs(
-    a: Arrays, b: Arrays, policies: list[Model], findings: Findings
+    a: Arrays, b: Arrays, specs: list[PolicySpec], findings: Findings
 ) -> list[_OutputPair]:
     """Match the models' outputs by their role in the spec, else by name, else by position."""
     pairs = {name: name for name in a if name in b}
-    actions = [policy.spec.action for policy in policies]
+    actions = [spec.action for spec in specs]
     for role in ("output", "deterministic_output"):
         ours, theirs = (getattr(action, role) for action in actions)
         if len(ours) == len(theirs) and set(ours) <= a.keys() and set(theirs) <= b.keys():

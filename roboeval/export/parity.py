@@ -36,8 +36,7 @@ from roboeval.export.reference import ReferenceModel, open_reference, row_count,
 from roboeval.export.results import SIDES, ClosedLoop, Criteria, Findings, Parity, Side, Tolerance
 from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.formats import open_policy
-from roboeval.policy.inspection import count_parameters
+from roboeval.policy.loading import open_policy
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 from roboeval.store.run import Run
@@ -131,7 +130,7 @@ def _side(policy: Model, checkpoint: Checkpoint) -> Side:
         path=checkpoint.reference,
         backend=policy.info.backend,
         device=policy.info.device,
-        parameters=count_parameters(policy, checkpoint),
+        parameters=policy.parameter_count(),
         details=dict(policy.info.details),
     )
 
@@ -151,7 +150,7 @@ def _with_spec(
     config: RolloutConfig, a: ReferenceModel, b: Model, findings: Findings
 ) -> RolloutConfig:
     """The second model's config. A file with no spec borrows the first model's."""
-    spec = a.policy.spec
+    spec = a.spec
     names = input_names(list(spec.inputs), b)
     if not b.spec.inputs and spec.inputs and names:
         borrowed = {

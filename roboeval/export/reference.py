@@ -19,9 +19,9 @@ from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request
 from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError, first_line
-from roboeval.policy.base import Arrays, Model, Port
+from roboeval.policy.base import Arrays, Call, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.formats import open_policy
+from roboeval.policy.loading import open_policy
 
 NOISE_PREFIX = "sampling_noise_"
 """Of the inputs that stand for the random numbers which a torch model drew by itself."""
@@ -41,12 +41,17 @@ class ReferenceModel:
     evaluator: Evaluator | None
     """None where there is no environment."""
 
+    @property
+    def spec(self) -> PolicySpec:
+        """The model's spec, fitted to the environment if there is one."""
+        return self.evaluator.plan.spec if self.evaluator else self.policy.spec
+
     def rows(self) -> dict[str, np.ndarray]:
         """Sample inputs by name, each [rows, ...]: from episodes if there is an environment."""
         return _recorded_rows(self.evaluator, ROWS) if self.evaluator else self._seeded_rows(ROWS)
 
     def _seeded_rows(self, count: int) -> dict[str, np.ndarray]:
-        specs, ports = self.policy.spec.inputs, self.policy.info.inputs or {}
+        specs, ports = self.spec.inputs, self.policy.info.inputs or {}
         names = dict.fromkeys([*specs, *(name for name, port in ports.items() if port.required)])
         if not names:
             raise ConfigError("Nothing says what this model takes. Give --env, or policy.inputs.")
@@ -166,6 +171,7 @@ class _InputRecorder(Model):
     """A wrapper that keeps some of a model's inputs. It keeps few, since frames are large."""
 
     def __init__(self, policy: Model, sample_size: int) -> None:
+        super().__init__(policy.spec, policy.info)
         self._policy, self._sample_size = policy, sample_size
         self._rng = np.random.default_rng(0)
         self.calls = 0
@@ -182,8 +188,8 @@ class _InputRecorder(Model):
             self.sample = sorted(self.sample, key=lambda item: item[0])[: self._sample_size]
         return self._policy.to_device(inputs)
 
-    def predict(self, inputs: Any) -> Arrays:
-        return self._policy.predict(inputs)
+    def predict(self, inputs: Any, call: Call) -> Arrays:
+        return self._policy.predict(inputs, call)
 
     def reset(self, seed: int) -> None:
         self.calls = 0

@@ -17,7 +17,11 @@ def is_scores(width: int, env: EnvSpec) -> bool:
 
 
 class ActionDecoder:
-    """Made new for each episode, since it may sample."""
+    """The reader of one episode's actions from a model's outputs.
+
+    Args:
+        seed: Of the sampling among discrete options.
+    """
 
     def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
         self._spec, self._env = spec.action, env
@@ -30,11 +34,16 @@ class ActionDecoder:
             spec.action.first_row or self._scaling or spec.action.clip or env.action_branches
         )
 
-    def chunk(self, outputs: Arrays, row: int, state: Arrays) -> np.ndarray:
-        """[rows, action], where row 0 belongs to the step of the call."""
-        rows = np.array(outputs[self._output][row], ndmin=2)
+    def chunk(self, outputs: Arrays, batch_index: int, state: Arrays) -> np.ndarray:
+        """The actions, [steps, action], of which the first belongs to the step of the call.
+
+        Args:
+            batch_index: This episode's place in the outputs.
+            state: Holds the action mask, if there is one.
+        """
+        rows = np.array(outputs[self._output][batch_index], ndmin=2)
         for name in self._more_outputs:
-            rows = np.hstack([rows, np.array(outputs[name][row], ndmin=2)])
+            rows = np.hstack([rows, np.array(outputs[name][batch_index], ndmin=2)])
         if rows.shape not in self._shapes:
             raise CheckpointError(
                 f"The model's prediction changed its shape to {list(rows.shape)}."

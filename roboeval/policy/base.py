@@ -1,31 +1,41 @@
-"""What the harness asks of a policy, and of a loaded model."""
+"""What the harness asks of a policy, of a loaded model, and of a checkpoint's format."""
 
 from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import ConfigError
+
+if TYPE_CHECKING:
+    from roboeval.policy.checkpoint import Checkpoint
 
 Arrays = Mapping[str, np.ndarray]
+Inputs = dict[str, dict[str, Any]]
+"""Input specs by name, as they would be written in YAML."""
 ONLY_OUTPUT = "actions"
 """The name given to the output of a model that returns one bare array."""
 
 
 @runtime_checkable
 class Policy(Protocol):
-    """Maps inputs to a whole chunk of actions. When it is called is up to the harness."""
+    """A map from inputs to a whole chunk of actions. When it is called is up to the harness."""
 
     @property
-    def spec(self) -> PolicySpec: ...
+    def spec(self) -> PolicySpec:
+        """How to feed it, and how to read its answer."""
 
     def predict(self, inputs: Arrays) -> np.ndarray | Arrays:
-        """[batch, horizon, action] or [batch, action], alone or among other named outputs.
+        """The actions, [batch, horizon, action] or [batch, action], alone or among named outputs.
 
         `inputs` has an array for each input of the spec, with the batch axis first.
         """
@@ -44,6 +54,7 @@ class Port:
     required: bool = True
 
     def accepts(self, given: Port) -> bool:
+        """Whether an array of the given shape and type fits this port."""
         if self.dtype not in (None, given.dtype):
             return False
         if self.shape is None or given.shape is None:
@@ -68,33 +79,170 @@ class ModelInfo:
     outputs: Mapping[str, Port] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
     """Recorded in `run.json`: the execution provider, the set of weights and the like."""
+    usual_inputs: Callable[[EnvSpec], Inputs] | None = None
+    """What its family's names imply of how an environment feeds it. A spec can change any of it."""
+
+
+class BatchAxes(NamedTuple):
+    """The model's batch axis for each input and output where it isn't 0.
+
+    An LSTM's state, for one, is [layers, batch, hidden]. Everything outside a `Model` has the batch
+    first, and the model moves the axis for the call alone.
+    """
+
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+    @classmethod
+    def of(cls, spec: PolicySpec) -> BatchAxes:
+        """The axes that a spec gives."""
+        inputs = {name: each.batch_axis for name, each in spec.inputs.items() if each.batch_axis}
+        carried = ((spec.inputs[name].previous_output, axis) for name, axis in inputs.items())
+        return cls(inputs, {output: axis for output, axis in carried if output})
+
+    def to_model(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Batch-first arrays or tensors in the model's own layout."""
+        moved = {name: _moved(name, inputs[name], 0, axis) for name, axis in self.inputs.items()}
+        return {**inputs, **moved}
+
+    def from_model(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's arrays or tensors with the batch first."""
+        return {
+            name: _moved(name, value, self.outputs[name], 0) if name in self.outputs else value
+            for name, value in outputs.items()
+        }
+
+
+def batch_first(ports: Mapping[str, Port], axes: Mapping[str, int]) -> dict[str, Port]:
+    """The ports with the given batch axes moved to the front."""
+    moved = dict(ports)
+    for name, axis in axes.items():
+        if name in ports and (shape := ports[name].shape):
+            _check_axis(name, axis, len(shape))
+            reordered = (shape[axis], *shape[:axis], *shape[axis + 1 :])
+            moved[name] = replace(ports[name], shape=reordered)
+    return moved
+
+
+def _moved(name: str, value: Any, source: int, target: int) -> Any:
+    _check_axis(name, max(source, target), value.ndim)
+    if isinstance(value, np.ndarray):
+        return np.ascontiguousarray(np.moveaxis(value, source, target))
+    return value.movedim(source, target).contiguous()
+
+
+def _check_axis(name: str, axis: int, count: int) -> None:
+    if axis >= count:
+        raise ConfigError(f"batch_axis is {axis} for '{name}', whose axes are 0 to {count - 1}.")
+
+
+class Call(NamedTuple):
+    """What the harness has settled about the calls to a model. The default asks for everything.
+
+    Args:
+        outputs: The names of the outputs that are used. Empty for all of them.
+        stateful: Whether the model has been found to keep state or to draw random numbers.
+    """
+
+    outputs: tuple[str, ...] = ()
+    axes: BatchAxes = BatchAxes({}, {})
+    stateful: bool = False
+
+    @classmethod
+    def of(cls, spec: PolicySpec, every_output: bool = False) -> Call:
+        """The calls that a spec describes."""
+        outputs = () if every_output else tuple(spec.outputs)
+        return cls(outputs, BatchAxes.of(spec), bool(spec.stateful))
 
 
 class Model(ABC):
-    """A loaded model. The harness completes `spec` as it learns of the environment."""
+    """A loaded model. It is complete when made: what is learnt of it later goes into the plan.
 
-    spec: PolicySpec
-    info: ModelInfo
-    wanted: list[str] | None = None
-    """The outputs that `predict` must return. All of them until the harness has chosen."""
+    Args:
+        spec: The checkpoint's own, with the user's changes laid over it.
+    """
+
+    def __init__(self, spec: PolicySpec, info: ModelInfo) -> None:
+        self._spec, self._info = spec, info
+
+    @property
+    def spec(self) -> PolicySpec:
+        """The spec as it was loaded, before it has been fitted to any environment."""
+        return self._spec
+
+    @property
+    def info(self) -> ModelInfo:
+        """Its runtime, device and ports."""
+        return self._info
 
     def to_device(self, inputs: Arrays) -> Any:
-        """The last part of preprocessing. The result goes to `predict`."""
+        """The inputs, each [batch, ...], as `predict` takes them. It is timed as preprocessing."""
         return inputs
 
     @abstractmethod
-    def predict(self, inputs: Any) -> Arrays:
-        """The outputs, on the host. The device is idle when this returns."""
+    def predict(self, inputs: Any, call: Call) -> Arrays:
+        """The outputs by name, each [batch, ...] and on the host, once the device is idle."""
 
     @abstractmethod
-    def reset(self, seed: int) -> None: ...
+    def reset(self, seed: int) -> None:
+        """Forget the last episode, and seed any randomness."""
 
     def holds_state(self) -> bool:
         """Whether the calls since `reset` are known to have used hidden state or randomness."""
         return False
 
+    def parameter_count(self) -> int | None:
+        """The number of values in its weights, if that can be known."""
+        return None
+
+    def declared_ports(self) -> tuple[Mapping[str, Port], Mapping[str, Port]]:
+        """Its inputs and its outputs, in the order and layout of its file."""
+        return self.info.inputs or {}, self.info.outputs
+
     def close(self) -> None:  # noqa: B027
         """Release the model, and put back whatever was borrowed from the caller."""
+
+
+class PolicyFormat(ABC):
+    """A kind of checkpoint: how to recognise one, which files it consists of, and how to load it.
+
+    Every format's module is imported by every run, so it imports its library only to load.
+
+    Attributes:
+        backend: The runtime, as `--backend` names it.
+        suffixes: The endings of the file names that a search of a folder looks at.
+        named_by_folder: Whether its main file always has the same name, which then tells nothing.
+        holds_exports: Whether `roboeval export` writes it.
+    """
+
+    backend: str
+    suffixes: tuple[str, ...] = ()
+    named_by_folder = False
+    holds_exports = False
+
+    @abstractmethod
+    def recognises(self, path: Path, head: bytes) -> bool:
+        """Whether a file, whose first 64 bytes are `head`, is such a checkpoint's main file."""
+
+    def companions(self, path: Path) -> list[Path]:
+        """Every other file that `load` reads. They are hashed, archived and sent to a cluster."""
+        return []
+
+    @abstractmethod
+    def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+        """The model, which must not change if its files are overwritten afterwards."""
+
+    def metadata(self, checkpoint: Checkpoint) -> Mapping[str, str]:
+        """The text that an export stores beside its weights."""
+        return {}
+
+    def may_carry_spec(self, path: Path) -> bool:
+        """Whether the checkpoint may hold a spec of its own. False only if it surely has none."""
+        return True
+
+    def missing_from(self, folder: Path) -> str | None:
+        """A sentence on what a folder lacks, if it holds a part of such a checkpoint."""
+        return None
 
 
 _NOT_SEEDS = ("done", "dones", "env_ids", "env_idx", "mask", "batch_size", "num_envs")
@@ -103,7 +251,7 @@ _NOT_SEEDS = ("done", "dones", "env_ids", "env_idx", "mask", "batch_size", "num_
 def seeded_reset(
     reset: Callable[..., Any], signature: inspect.Signature, follows_protocol: bool
 ) -> Callable[[int], Any] | None:
-    """`reset` as a function of the seed, or None if it needs something else.
+    """A user's `reset` as a function of the seed, or None if it needs something else.
 
     Args:
         follows_protocol: It is a `Policy`'s, whose first argument is the seed under any name.

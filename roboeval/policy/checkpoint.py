@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from roboeval.errors import CheckpointError
+from roboeval.policy.base import PolicyFormat
+from roboeval.policy.formats import format_of
 
-TORCH_SUFFIXES = (".safetensors", ".pt", ".pth", ".pt2", ".ckpt", ".bin", ".ts", ".jit")
-SUFFIXES = (".onnx", *TORCH_SUFFIXES)
-DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+PACKAGE_FOLDER = Path(__file__).parent.parent
+DEMO_FOLDER = PACKAGE_FOLDER / "demo"
 
 _STEP_PATTERNS = (
     r"(?:^|[^a-z])steps?[_=-]?(\d+)(?![a-z0-9])",
@@ -27,46 +28,53 @@ _HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "pretrained_model")
 
 @dataclass(frozen=True)
 class Server:
+    """A policy that is served at a `ws://` or `wss://` address."""
+
     url: str
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A policy's files, known by the main one.
+
+    Args:
+        path: The main file's absolute path.
+        factory: For a Python file, the name of what makes the policy.
+        built_in: For a Python file of this package, the name that `--ckpt` knows it by.
+    """
+
     path: Path
-    """Absolute."""
     factory: str | None = None
-    """For a Python file, the name of what makes the policy."""
+    built_in: str | None = None
 
     @property
     def reference(self) -> str:
         """What `--ckpt` would be, to mean exactly this."""
-        return f"{self.path}:{self.factory}" if self.factory else str(self.path)
+        return self.built_in or (f"{self.path}:{self.factory}" if self.factory else str(self.path))
+
+    @functools.cached_property
+    def format(self) -> PolicyFormat:
+        """Its format, by the content that the file had when this was first asked."""
+        return format_of(self.path)
 
     @property
-    def backend(self) -> Literal["torch", "onnx", "python"]:
-        return "python" if self.factory else "onnx" if self.path.suffix == ".onnx" else "torch"
-
-    @property
-    def is_lerobot(self) -> bool:
-        settings = self.path.with_name("config.json")
-        named = self.path.name == "model.safetensors" and settings.is_file()
-        return named and b'"input_features"' in settings.read_bytes()
+    def backend(self) -> str:
+        """The runtime that runs it, as `--backend` names it."""
+        return self.format.backend
 
     @property
     def companions(self) -> list[Path]:
         """The other files that it is made of."""
-        patterns = ("config.json", "policy_p*processor*") if self.is_lerobot else ()
-        found = [file for pattern in patterns for file in sorted(self.path.parent.glob(pattern))]
-        external_data = self.path.with_name(f"{self.path.name}.data")
-        return [*found, external_data] if external_data.is_file() else found
+        return self.format.companions(self.path)
 
     @property
     def is_demo(self) -> bool:
+        """Whether it is one of the weights that come with the demo."""
         return self.path.parent == DEMO_FOLDER
 
     @property
     def step(self) -> int | None:
-        """From the file's name, else from a folder that is named for nothing but a step."""
+        """Its training step, from the file's name or a folder named for nothing but a step."""
         step = step_in(self.path.stem)
         folder = self.path.parent
         folder = folder.parent if folder.name == "pretrained_model" else folder
@@ -77,12 +85,16 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
+        """What it is called within its training run, such as `step83124`."""
         if self.step is not None:
             return f"step{self.step}"
-        return self.training_run.name if self.is_lerobot else self.factory or self.path.stem
+        if self.format.named_by_folder:
+            return self.training_run.name
+        return self.built_in or self.factory or self.path.stem
 
     @property
     def label(self) -> str:
+        """What results call it."""
         return f"demo:{self.name}" if self.is_demo else self.name
 
     @property
@@ -95,6 +107,7 @@ class Checkpoint:
         return self.path.parent
 
     def sha256(self) -> str:
+        """The SHA-256 of its main file, as that is now."""
         return _sha256(self.path)
 
     @contextmanager
@@ -119,6 +132,7 @@ class Checkpoint:
         return {f: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in states.items()}
 
     def check_downloaded(self) -> None:
+        """Refuse a main file that is unreadable, empty or a Git LFS pointer."""
         try:
             with self.path.open("rb") as file:
                 head = file.read(64)
@@ -138,6 +152,6 @@ def _sha256(path: Path) -> str:
 
 
 def step_in(name: str) -> int | None:
-    """83124 for `step83124`, `083124` or `vla_model_step_83124`; None for `epoch_3` or `150k`."""
+    """The step in a name: 83124 for `083124` or `vla_step_83124`; None for `epoch_3` or `150k`."""
     matches = (re.search(pattern, name.lower()) for pattern in _STEP_PATTERNS)
     return next((int(match[1]) for match in matches if match), None)

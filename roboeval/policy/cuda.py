@@ -10,6 +10,7 @@ import sys
 
 @functools.cache
 def gpu_count() -> int:
+    """The number of NVIDIA GPUs that the driver shows to this process."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -20,7 +21,7 @@ def gpu_count() -> int:
 
 
 def release_cached_memory() -> None:
-    """torch keeps the GPU memory of a model that is gone, and other processes can't use it."""
+    """Free the GPU memory that torch keeps after a model is gone, so that workers can use it."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         gc.collect()

@@ -20,8 +20,7 @@ from roboeval.config.policy import (
 )
 from roboeval.errors import ConfigError, nearest, suggest
 from roboeval.policy.actions import is_scores
-from roboeval.policy.base import Arrays, ModelInfo, Port
-from roboeval.policy.conventions import conventional_inputs, guess_inputs, offered_by
+from roboeval.policy.base import Arrays, Inputs, ModelInfo, Port
 from roboeval.policy.inputs import InputBuilder
 from roboeval.policy.spec import check_spec
 
@@ -70,7 +69,7 @@ def fit_outputs(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> PolicySpec:
 
 def _all_inputs(spec: PolicySpec, model: ModelInfo, env: EnvSpec) -> dict[str, InputSpec]:
     """The spec's own over its family's conventions, or failing both, a guess."""
-    usual, ports = conventional_inputs(model, env), model.inputs or {}
+    usual, ports = model.usual_inputs(env) if model.usual_inputs else {}, model.inputs or {}
     for name, each in spec.inputs.items():
         if each.sources and not set(each.sources) & usual.get(name, {}).keys():
             usual.pop(name, None)  # The spec has chosen another kind of source.
@@ -145,12 +144,15 @@ def _completed(spec: InputSpec, port: Port | None) -> InputSpec:
 
 
 class Mismatch(NamedTuple):
+    """A row of the table of what a policy wants and what the environment has."""
+
     what: str
     policy: str
     environment: str
 
 
 def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec | None = None) -> None:
+    """Raise one error with a table of the mismatches, if there are any."""
     rows = [Mismatch("", "the policy wants", "the environment has"), *mismatches]
     if len(rows) > 1:
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
@@ -163,11 +165,13 @@ def raise_any(mismatches: Iterable[Mismatch], env: EnvSpec | None = None) -> Non
 
 
 def rate_mismatches(spec: PolicySpec, env: EnvSpec) -> Iterator[Mismatch]:
+    """A mismatch if the policy was trained at another control rate."""
     if spec.control_hz and not math.isclose(spec.control_hz, env.control_hz, rel_tol=1e-3):
         yield Mismatch("control rate", f"{spec.control_hz:g} Hz", f"{env.control_hz:g} Hz")
 
 
 def input_mismatches(name: str, spec: InputSpec, port: Port | None, env: EnvSpec) -> list[Mismatch]:
+    """The reasons why one input can't be built from an environment, or doesn't fit its port."""
     what = f"input {name}"
     found = [Mismatch(what, *wrong) for part in spec.parts for wrong in _absent(part, env)]
     # Each part is tried alone before the whole, which can't be built from a part that is wrong.
@@ -216,12 +220,12 @@ def _layout(spec: InputSpec, env: EnvSpec) -> str:
 
 
 def example_input(spec: InputSpec, env: EnvSpec) -> np.ndarray:
-    """Of the right shape and type, from a state and frames of zeros."""
-    feeder = InputBuilder(PolicySpec(inputs={"example": spec}), env, seed=0)
-    keys, views = feeder.needs(0)
+    """An input, [1, ...], of the right shape and type, from a state and frames of zeros."""
+    builder = InputBuilder(PolicySpec(inputs={"example": spec}), env, seed=0)
+    keys, views = builder.needs(0)
     frames = {view: np.zeros((view[1][1], view[1][0], 3), np.uint8) for view in views}
-    feeder.push(0, {key: np.zeros(env.state[key]) for key in keys}, frames)
-    return feeder.inputs()["example"]
+    builder.push(0, {key: np.zeros(env.state[key]) for key in keys}, frames)
+    return builder.inputs()["example"]
 
 
 def _wrong_length(normalize: Normalize | None, width: int) -> int | None:
@@ -230,13 +234,14 @@ def _wrong_length(normalize: Normalize | None, width: int) -> int | None:
 
 
 def action_width(shapes: Sequence[tuple[int | None, ...] | None]) -> int | None:
-    """Of these outputs joined, if every one's is known."""
+    """The number of values in a row of these outputs joined, if every one's is known."""
     widths = [shape[-1] if len(shape) > 1 else 1 for shape in shapes if shape]
     known = [width for width in widths if width]
     return sum(known) if known and len(known) == len(shapes) else None
 
 
 def action_mismatches(spec: PolicySpec, width: int | None, env: EnvSpec) -> Iterator[Mismatch]:
+    """The reasons why a model's `width` values for each step aren't this environment's action."""
     if width is not None and width != env.action_size and not is_scores(width, env):
         yield Mismatch("action", f"{width} values", _action_layout(env))
     elif wrong := _wrong_length(spec.action.normalize, env.action_dim):
@@ -252,3 +257,57 @@ def _action_layout(env: EnvSpec) -> str:
     if env.action_branches:
         parts.append(f"choices among {list(env.action_branches)}")
     return " and ".join(parts)
+
+
+def vector_keys(env: EnvSpec) -> list[str]:
+    """The state keys that are neither a camera nor the action mask."""
+    return [key for key in env.state if key != ACTION_MASK and key not in env.cameras]
+
+
+def image_input(camera: str, shape: tuple[int | None, ...]) -> dict[str, Any]:
+    """The spec of a camera's input, for a port of [batch, 3, h, w] or [batch, h, w, 3]."""
+    channels_last = shape[-1:] == (3,)
+    height, width = (shape[-3:-1] if channels_last else shape[-2:]) or (None, None)
+    size = f"{width or 'WIDTH'}x{height or 'HEIGHT'}"
+    return {"camera": camera, "size": size} | ({"layout": "hwc"} if channels_last else {})
+
+
+def guess_inputs(model: ModelInfo, env: EnvSpec) -> Inputs:
+    """The inputs of a model with no spec, if it has one flat input and there is one state vector.
+
+    Anything more would be a guess, so the error then holds a draft for the user to check.
+    """
+    ports = {"observation": Port()} if model.inputs is None else model.inputs
+    required = {name: port for name, port in ports.items() if port.required}
+    flat = all(port.shape is None or len(port.shape) <= 2 for port in required.values())
+    if len(required) == 1 and flat and len(vector_keys(env)) == 1:
+        return {name: {"state": vector_keys(env)} for name in required}
+    takes = ", ".join(f"{name} {port}" for name, port in required.items())
+    lines = [
+        f"\n    {name}: {_draft(name, port, env)}  # {port}" for name, port in required.items()
+    ]
+    raise ConfigError(
+        "The checkpoint doesn't say how to feed it.\n"
+        f"  the model takes:      {takes}\n"
+        f"  the environment has:  {offered_by(env)}\n"
+        "Check this draft and add any normalisation. Put it in the checkpoint's roboeval.yaml,\n"
+        "or make that file beside the checkpoint if there is none above it:\n\n"
+        f"policy:\n  inputs:{''.join(lines)}"
+    )
+
+
+def _draft(name: str, port: Port, env: EnvSpec) -> str:
+    shape = port.shape or ()
+    if len(shape) == 4 or any(word in name.lower() for word in ("image", "pixel", "rgb", "cam")):
+        keys = image_input(nearest(name, env.cameras) or next(iter(env.cameras), "CAMERA"), shape)
+    else:
+        keys = {"state": nearest(name, env.state) or f"[{', '.join(vector_keys(env))}]"}
+    return f"{{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}"
+
+
+def offered_by(env: EnvSpec) -> str:
+    """In words, every state key with its shape, and every camera with its size if that is fixed."""
+    state = ", ".join(f"{key}{list(shape)}" for key, shape in env.state.items())
+    sizes = {name: f" at {width}x{height}" for name, (width, height) in env.camera_sizes.items()}
+    cameras = ", ".join(name + sizes.get(name, "") for name in env.cameras)
+    return f"{state or 'no state'}; cameras: {cameras or 'none'}"

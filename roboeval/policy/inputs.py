@@ -86,6 +86,8 @@ def _reader(spec: InputSpec, past: _Past) -> _Reader:
 
 
 class _Input:
+    """One input's reader and its recent values."""
+
     def __init__(self, spec: InputSpec, past: _Past) -> None:
         self._spec = spec
         self.read = _reader(spec, past)
@@ -95,7 +97,7 @@ class _Input:
         self.recent: deque[np.ndarray] = deque(maxlen=self.depth)
 
     def value(self) -> np.ndarray:
-        """With a batch axis of one."""
+        """The input for a call now, [1, ...]."""
         value = self.recent[0] if self._spec.history is None else self._history()
         return value.reshape(1, -1) if self._spec.flatten else value[None]
 
@@ -110,8 +112,14 @@ class _Input:
 
 
 class InputBuilder:
-    """Takes only what a model call will consume: an input with a history of h is wanted on the
-    step of a call and the h - 1 steps before it."""
+    """The inputs of one episode's model calls, built from its observations.
+
+    It takes only what a call will consume: an input with a history of h is wanted on the step of
+    a call and the h - 1 steps before it.
+
+    Args:
+        seed: Of the `noise` inputs.
+    """
 
     def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
         self._past = _Past(spec, env, seed)
@@ -121,6 +129,7 @@ class InputBuilder:
         self._due: dict[int, tuple[list[_Input], Needs]] = {}
 
     def needs(self, steps_to_call: int) -> Needs:
+        """What to read from the environment when the next call is this many steps away."""
         if steps_to_call not in self._due:
             due = [each for each in self._inputs.values() if steps_to_call < each.depth]
             keys = [key for each in due for key in each.keys]
@@ -130,18 +139,23 @@ class InputBuilder:
         return self._due[steps_to_call][1]
 
     def push(self, steps_to_call: int, state: Arrays, frames: Frames) -> None:
-        """Take what `needs` asked for."""
+        """Take what `needs` asked for: state by key, and frames as uint8 [height, width, 3]."""
         for each in self._due[steps_to_call][0]:
             each.recent.append(each.read(state, frames))
 
     def inputs(self) -> Arrays:
+        """The model's inputs by name, each [1, ...]."""
         return {name: each.value() for name, each in self._inputs.items()}
 
-    def after_call(self, outputs: Arrays, row: int) -> None:
+    def after_call(self, outputs: Arrays, batch_index: int) -> None:
+        """Keep the outputs that the next call is fed. `batch_index` is this episode's."""
         if self._carried:
-            self._past.outputs = {name: np.array(outputs[name][row]) for name in self._carried}
+            self._past.outputs = {
+                name: np.array(outputs[name][batch_index]) for name in self._carried
+            }
 
     def after_step(self, action: np.ndarray, reward: float) -> None:
+        """Keep a step's action, [action], and its reward."""
         past = self._past
         past.steps += 1
         past.total_reward += reward
@@ -155,6 +169,7 @@ LEAST_SPREAD = 1e-8
 
 
 def centre_and_spread(normalize: Normalize) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the std, or the middle and half the range, each [1] or [values]."""
     if normalize.mean is not None:
         return np.array(normalize.mean), np.array(normalize.std)
     low, high = np.array(normalize.min), np.array(normalize.max)
@@ -162,7 +177,7 @@ def centre_and_spread(normalize: Normalize) -> tuple[np.ndarray, np.ndarray]:
 
 
 def input_transform(spec: InputSpec) -> Transform:
-    """For one step's value. The result is always a new array."""
+    """The function from one step's raw value to its part of an input, always a new array."""
     dtype = np.dtype(spec.dtype or "float32")
     channels_first = bool(spec.cameras) and spec.layout == "chw"
     resize = spec.resize and _resizer(spec.resize, spec.interpolation)

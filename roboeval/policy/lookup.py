@@ -7,15 +7,19 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from roboeval.config.rollout import RUNS
 from roboeval.errors import CheckpointError, suggest
-from roboeval.policy.checkpoint import DEMO_FOLDER, SUFFIXES, Checkpoint, step_in
+from roboeval.policy.checkpoint import DEMO_FOLDER, PACKAGE_FOLDER, Checkpoint, step_in
+from roboeval.policy.formats import FORMATS, main_files
 from roboeval.user_code import names_a_file
 
 log = logging.getLogger(__name__)
+
+BUILT_IN: dict[str, str] = {}
+"""Policies that are code in this package, by their name for `--ckpt`: `folder/file.py:factory`."""
 
 _NOT_WEIGHTS = re.compile(
     r"(?<![a-z])(optim|optimi[sz]er|scheduler|scaler|rng_state|stats"
@@ -25,6 +29,9 @@ _JUST_A_STEP = re.compile(r"(step[_-]?)?\d+", re.IGNORECASE)
 
 
 def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
+    if name in BUILT_IN:
+        file, _, factory = BUILT_IN[name].partition(":")
+        return _choose([Checkpoint(PACKAGE_FOLDER / file, factory, name)], name, backend)
     if name.startswith("demo:"):
         demos = checkpoints_under(DEMO_FOLDER)
         return _choose(_named(name.removeprefix("demo:"), demos, "the demo"), name, backend)
@@ -38,8 +45,9 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
         return _choose([Checkpoint(path)], name, backend)
     if os.path.isdir(path) and (inside := checkpoints_under(path)):
         return _choose(inside, name, backend)
-    if os.path.isfile(path / "config.json"):
-        raise CheckpointError(f"{path} has a config.json but no model.safetensors.")
+    for each in FORMATS:
+        if missing := each.missing_from(path):
+            raise CheckpointError(missing)
     if os.path.dirname(name):
         return _choose(_in_training_run(name, path), name, backend)
     if known := checkpoints_under(RUNS):
@@ -63,7 +71,7 @@ def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoi
         elif glob.has_magic(name) and not os.path.exists(name):
             paths = [Path(os.path.abspath(path)) for path in glob.glob(name, recursive=True)]
             many = [c for path in paths for c in checkpoints_under(path)]
-            many += [Checkpoint(p) for p in paths if p.is_file() and _holds_weights(p.name)]
+            many += _checkpoints_among(path for path in paths if path.is_file())
         else:
             many = [find_checkpoint(name, backend)]
         if not (chosen := one_format_each(many, backend)):
@@ -101,12 +109,14 @@ def checkpoints_under(root: Path) -> list[Checkpoint]:
         # Real folders first: `checkpoints/last` is commonly a link to a numbered one.
         subfolders.sort(key=lambda name: (Path(folder, name).is_symlink(), name))
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "rollout-"))]
-        found += [Checkpoint(Path(folder, name)) for name in files if _holds_weights(name)]
+        found += _checkpoints_among(Path(folder, name) for name in files)
     return sorted(found, key=_by_step)
 
 
-def _holds_weights(name: str) -> bool:
-    return name.endswith(SUFFIXES) and not name.startswith(".") and not _NOT_WEIGHTS.search(name)
+def _checkpoints_among(files: Iterable[Path]) -> list[Checkpoint]:
+    visible = (file for file in files if not file.name.startswith("."))
+    weights = [file for file in visible if not _NOT_WEIGHTS.search(file.name)]
+    return [Checkpoint(file) for file in main_files(weights)]
 
 
 def _in_training_run(name: str, path: Path) -> list[Checkpoint]:
@@ -147,10 +157,8 @@ def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkp
 
 
 def _faster_if_same(weights: Checkpoint, export: Checkpoint) -> Checkpoint:
-    from roboeval.policy.formats.onnx import source_hash
-
     try:
-        if source_hash(export) == weights.sha256():
+        if export.format.metadata(export).get("roboeval_source_sha256") == weights.sha256():
             return export
     except (CheckpointError, OSError) as error:
         log.warning("%s The torch weights run instead.", error)

@@ -13,9 +13,9 @@ from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.errors import ConfigError, first_line
 from roboeval.policy.actions import is_scores
-from roboeval.policy.base import Arrays, Model
-from roboeval.policy.batch_axes import with_batch_axes
+from roboeval.policy.base import Arrays, Call, Model
 from roboeval.policy.fit import fit_outputs
+from roboeval.policy.spec import with_batch_axes
 from roboeval.user_code import users_code
 
 log = logging.getLogger(__name__)
@@ -34,21 +34,20 @@ class Probe(NamedTuple):
 
 
 def probe(model: Model, spec: PolicySpec, inputs: Arrays, env: EnvSpec, batch_size: int) -> Probe:
-    """Call a model on the inputs of a real first observation, alone and in a batch."""
+    """Call a model on the inputs, [1, ...], of a real first observation, alone and in a batch."""
     shapes = ", ".join(f"{name} {value.dtype}{list(value.shape)}" for name, value in inputs.items())
     given = f"a dict of {shapes}" if model.info.backend == "python" else shapes
     with users_code(f"Calling the model with {given}"):
-        model.spec, model.wanted = spec, None
         model.reset(0)
-        outputs = predict(model, inputs)
-        model.spec = fit_outputs(model.spec, outputs, env)
-        model.wanted = model.spec.outputs
-        find_state(model, inputs)
+        spec, outputs = _in_working_layout(model, spec, inputs, every_output=True)
+        spec = fit_outputs(spec, outputs, env)
+        stateful = _keeps_state(model, spec, inputs)
+        spec = spec.model_copy(update={"stateful": spec.stateful or stateful})
     if batch_size > 1:
         with users_code("Calling the model with a batch"):
-            check_batching(model, inputs, batch_size)
-    _check_can_sample(model.spec, outputs, env)
-    return Probe(model.spec, outputs)
+            spec = _fit_for_batches(model, spec, inputs, batch_size)
+    _check_can_sample(spec, outputs, env)
+    return Probe(spec, outputs)
 
 
 def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
@@ -58,41 +57,54 @@ def _check_can_sample(spec: PolicySpec, outputs: Arrays, env: EnvSpec) -> None:
         raise ConfigError("--stochastic: this model has nothing to sample. Drop the flag.")
 
 
-def find_state(policy: Model, inputs: Arrays) -> None:
-    policy.reset(0)
+def _keeps_state(model: Model, spec: PolicySpec, inputs: Arrays) -> bool:
+    """Whether the model has hidden state, or draws random numbers."""
+    call = Call.of(spec)
+    model.reset(0)
     # Other inputs come in between, or a model that only remembers its inputs would seem the same.
-    first, _, second = (predict(policy, each) for each in (inputs, _nudged(inputs), inputs))
-    stateful = policy.holds_state() or not _agree(first, second)
-    if stateful and policy.spec.stateful is False:
+    first, _, second = (_call(model, call, each) for each in (inputs, _nudged(inputs), inputs))
+    stateful = model.holds_state() or not _agree(first, second)
+    if stateful and spec.stateful is False:
         raise ConfigError(
             "policy.stateful is false, but the model keeps state or draws random numbers."
         )
-    policy.spec = policy.spec.model_copy(update={"stateful": policy.spec.stateful or stateful})
-    policy.reset(0)
-    if not _agree(first, predict(policy, inputs)):
+    model.reset(0)
+    again = _call(model, call._replace(stateful=call.stateful or stateful), inputs)
+    if not _agree(first, again):
         log.warning(
             "After a reset the policy answered the same inputs differently, so episodes depend on "
             "each other or on chance. Its reset(seed) must clear all state and seed all randomness."
         )
+    return stateful
 
 
-def check_batching(policy: Model, inputs: Arrays, size: int) -> None:
-    if problem := _batching_problem(policy, inputs, size):
+def _fit_for_batches(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> PolicySpec:
+    """The spec for batches of `size`, or an error if the model can't run them."""
+    if not spec.stateful:
+        # The state of one layer looks the same in either layout until there are two rows.
+        with contextlib.suppress(Exception):  # It fails again below, where it is reported.
+            spec, _ = _in_working_layout(model, spec, _joined([inputs, _unlike(inputs)]))
+    if problem := _batching_problem(model, spec, inputs, size):
         raise ConfigError(f"This policy {problem}, so it can't use --batch-size. Use --workers.")
+    return spec
 
 
-def _batching_problem(policy: Model, inputs: Arrays, size: int) -> str | None:
-    if policy.spec.stateful:
+def _batching_problem(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> str | None:
+    if spec.stateful:
         return "keeps state or randomness of its own"
-    if any(port.shape and port.shape[0] for port in (policy.info.inputs or {}).values()):
+    if any(port.shape and port.shape[0] for port in (model.info.inputs or {}).values()):
         return "has a fixed batch size"
     other = _unlike(inputs)
+
+    def predict(rows: Arrays) -> Arrays:
+        return _call(model, Call.of(spec), rows)
+
     try:
-        alone = [predict(policy, inputs), predict(policy, other)]
+        alone = [predict(inputs), predict(other)]
         pair, *twins = (
-            predict(policy, _joined(rows)) for rows in ([inputs, other], [inputs] * 2, [other] * 2)
+            predict(_joined(rows)) for rows in ([inputs, other], [inputs] * 2, [other] * 2)
         )
-        full = predict(policy, _joined([inputs, *[other] * (size - 1)]))
+        full = predict(_joined([inputs, *[other] * (size - 1)]))
     except Exception as error:  # Whatever the model raises.
         return f"fails on a batch of {size} ({first_line(error)})"
     for name, batch in full.items():
@@ -133,45 +145,52 @@ def _nudged(inputs: Arrays) -> Arrays:
     return {k: 0.9 * v + 0.01 if v.dtype.kind == "f" else v for k, v in inputs.items()}
 
 
-def predict(policy: Model, inputs: Arrays) -> Arrays:
-    """A trial call. If it fails with the batch first, recurrent state is tried as torch lays it
-    out, [layers, batch, hidden], and `policy.spec` keeps that layout if it works."""
-    spec = policy.spec
+def _in_working_layout(
+    model: Model, spec: PolicySpec, inputs: Arrays, every_output: bool = False
+) -> Probe:
+    """A trial call's outputs, and the spec with the layout of recurrent state that gave them.
+
+    If it fails with the batch first, the state is tried as torch has it: [layers, batch, hidden].
+    """
     layered = [
         name
         for name, each in spec.inputs.items()
         if each.previous_output and each.batch_axis is None and len(each.shape or ()) > 1
     ]
-    if not layered or policy.info.backend not in ("torch", "python"):
-        return _call(policy, inputs)
+    if not layered or model.info.backend not in ("torch", "python"):
+        return Probe(spec, _call(model, Call.of(spec, every_output), inputs))
+
+    def attempt(spec: PolicySpec) -> Probe:
+        outputs = _call(model, Call.of(spec, every_output), inputs)
+        _check_state_shapes(spec, layered, inputs, outputs)
+        return Probe(spec, outputs)
+
     try:
-        return _call_with_state(policy, inputs, layered)
+        return attempt(spec)
     except Exception:  # Whatever the model raises.
-        policy.spec = with_batch_axes(spec, dict.fromkeys(layered, 1))
         with contextlib.suppress(Exception):
-            return _call_with_state(policy, inputs, layered)
-        policy.spec = spec
+            return attempt(with_batch_axes(spec, dict.fromkeys(layered, 1)))
         raise
 
 
-def _call_with_state(policy: Model, inputs: Arrays, states: list[str]) -> Arrays:
-    outputs = _call(policy, inputs)
+def _check_state_shapes(
+    spec: PolicySpec, states: list[str], inputs: Arrays, outputs: Arrays
+) -> None:
     for name in states:
-        output, size = policy.spec.inputs[name].previous_output or "", len(inputs[name])
+        output, size = spec.inputs[name].previous_output or "", len(inputs[name])
         if output in outputs and outputs[output].shape[:1] != (size,):
             raise ConfigError(
                 f"The model's output '{output}' has shape {list(outputs[output].shape)} for a "
                 f"batch of {size}. Check policy.inputs.{name}.shape, and give its batch_axis."
             )
-    return outputs
 
 
-def _call(policy: Model, inputs: Arrays) -> Arrays:
-    """With the same global random state each time, and on copies, which a model may write to."""
+def _call(model: Model, call: Call, inputs: Arrays) -> Arrays:
+    """A trial call, with the same global random state, on copies that a model may write to."""
     random.seed(0)
     np.random.seed(0)
     copies = {name: value.copy() for name, value in inputs.items()}
-    outputs = policy.predict(policy.to_device(copies))
+    outputs = model.predict(model.to_device(copies), call)
     return {name: np.array(value) for name, value in outputs.items()}
 
 

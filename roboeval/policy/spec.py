@@ -37,7 +37,7 @@ BUILD_KEYS = ("factory", "factory_kwargs", "weights")
 def without_unused(
     spec: PolicySpec, keys: Iterable[str], kind: str, config: RolloutConfig
 ) -> PolicySpec:
-    """Drop keys that do nothing for this kind of policy, so that a run doesn't record them.
+    """The spec without keys that do nothing for this `kind` of policy, so that none is recorded.
 
     They aren't refused, as one config may serve several kinds. A resumed run keeps its record.
     """
@@ -50,7 +50,12 @@ def without_unused(
 
 
 def resolve_spec(embedded: Any, config: RolloutConfig, origin: Path) -> PolicySpec:
-    """`embedded` is JSON text, a mapping or None, straight from an untrusted file."""
+    """The spec of a checkpoint file, with the user's changes laid over it.
+
+    Args:
+        embedded: The file's own, untrusted: JSON text, a mapping or None.
+        origin: The file.
+    """
     try:
         data = json.loads(embedded) if embedded and isinstance(embedded, str | bytes) else embedded
     except ValueError as error:
@@ -61,7 +66,10 @@ def resolve_spec(embedded: Any, config: RolloutConfig, origin: Path) -> PolicySp
     return overridden(own, config, origin.parent)
 
 
-def overridden(own: PolicySpec, config: RolloutConfig, folder: Path = Path()) -> PolicySpec:
+def overridden(
+    own: PolicySpec, config: RolloutConfig, folder: Path = Path(), remote: bool = False
+) -> PolicySpec:
+    """A trusted spec with the user's changes laid over it. Statistics are read from `folder`."""
     layers = [spec.model_dump(exclude_unset=True) for spec in (own, config.policy)]
     if config.deterministic or config.stochastic:
         layers.append({"action": {"deterministic": config.deterministic}})
@@ -74,7 +82,11 @@ def overridden(own: PolicySpec, config: RolloutConfig, folder: Path = Path()) ->
     for key, value in before.items():
         if value is not None and after[key] != value and not own.statistics:
             log.warning("The config overrides the checkpoint's own %s.", key)
-    return spec
+    if remote:
+        return without_unused(
+            spec, ["factory", "factory_kwargs", "call"], "a policy server", config
+        )
+    return without_unused(spec, ["timeout_s"], "a policy that is no server", config)
 
 
 def _trained_with(spec: PolicySpec) -> Mapping[str, Any]:
@@ -114,7 +126,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_statistics(path: Path) -> dict[str, Any]:
-    """By dotted key."""
+    """The values in a .pkl, .npz or .json file of statistics, by dotted key."""
     try:
         with path.open("rb") as file:
             if path.suffix == ".json":
@@ -149,6 +161,7 @@ def with_numbers(spec: Any, statistics: Mapping[str, Any], origin: str) -> Any:
 
 
 def check_spec(spec: PolicySpec, model: ModelInfo) -> None:
+    """Refuse a spec that contradicts itself, or whose inputs aren't the model's."""
     for name, each in spec.inputs.items():
         _check_input(f"policy.inputs.{name}", each)
         if each.batch_axis and model.backend == "remote":
@@ -204,4 +217,22 @@ def _check_names(spec: PolicySpec, model: ModelInfo) -> None:
         raise ConfigError(
             f"policy.inputs has {', '.join(spec.inputs)}, but the model takes "
             f"{', '.join(ports)}. The names must match.{hint}"
+        )
+
+
+def with_batch_axes(spec: PolicySpec, axes: Mapping[str, int]) -> PolicySpec:
+    """The spec with these inputs' `batch_axis` set."""
+    changed = {n: spec.inputs[n].model_copy(update={"batch_axis": a}) for n, a in axes.items()}
+    return spec.model_copy(update={"inputs": spec.inputs | changed})
+
+
+def refuse_another_model(config: RolloutConfig, kind: str, backend: str | None) -> None:
+    """Refuse the options that choose among models, for a `kind` of policy that is only one."""
+    if config.resume:
+        return
+    if config.backend not in (None, backend):
+        raise ConfigError(f"--backend {config.backend} can't run {kind}. Drop the option.")
+    if config.policy.weights:
+        raise ConfigError(
+            f"policy.weights chooses among the weights in a file, and this is {kind}. Drop it."
         )

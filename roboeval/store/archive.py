@@ -151,7 +151,8 @@ def _checkpoint_files(runs: Sequence[Run]) -> Iterator[tuple[str, Path]]:
                 raise RunFolderError(
                     f"{file} is gone or has changed since {run.path.name}. {advice}"
                 )
-            yield f"{layout.checkpoint_folder(record.sha256)}/{file.name}", file
+            name = file.relative_to(Path(record.path).parent).as_posix()
+            yield f"{layout.checkpoint_folder(record.sha256)}/{name}", file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:

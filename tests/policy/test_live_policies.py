@@ -11,7 +11,8 @@ from torch import nn
 
 from roboeval import PolicySpec, RoboevalError, rollout
 from roboeval.config.rollout import RolloutConfig
-from roboeval.policy.formats import open_policy
+from roboeval.policy.base import Call
+from roboeval.policy.loading import open_policy
 from tests.support import COUNTER, Scripted, actions, python
 
 ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}
@@ -137,7 +138,7 @@ class Seeded(nn.Module):
 def test_a_torchscript_reset_is_given_the_seed():
     with closing(open_policy(torch.jit.script(Seeded()), RolloutConfig())) as policy:
         policy.reset(7)
-        assert policy.predict({"state": torch.zeros(1)})["actions"] == 7
+        assert policy.predict({"state": torch.zeros(1)}, Call())["actions"] == 7
 
 
 @pytest.mark.parametrize("make", [nn.Identity, Scripted])

@@ -14,7 +14,7 @@ from roboeval import RoboevalError, rollout
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import TimedOutError
 from roboeval.policy.checkpoint import Server
-from roboeval.policy.formats import open_policy
+from roboeval.policy.loading import open_policy
 from tests.support import ASSETS, CONFIGS, ROOT, actions
 
 SERVER_PYTHON = ROOT / ".venv-openpi/bin/python"

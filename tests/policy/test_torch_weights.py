@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_model
 from torch import nn
 
 from roboeval.errors import CheckpointError
-from roboeval.policy.formats.torch_weights import load_weights
+from roboeval.policy.formats.torch_files import load_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -164,6 +164,8 @@ def _write(run_folder: Path, folders: Folders) -> None:
 def pack(plan: Plan) -> Parcel:
     """The checkpoint's files, and the code and assets beside each Python file that a plan names."""
     source = plan.request.source
+    if isinstance(source, Checkpoint) and source.built_in:
+        source = None  # The node has its own.
     references = [plan.spec.factory, *(each.task.env for each in plan.tasks)]
     folders = {file_in(each).parent for each in references if each and names_a_file(each)}
     if isinstance(source, Checkpoint) and source.factory:
@@ -207,7 +209,7 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
         return str(root / _rootless(Path(reference))) if names_a_file(reference) else reference
 
     replace, source, factory = dataclasses.replace, plan.request.source, plan.spec.factory
-    if isinstance(source, Checkpoint):
+    if isinstance(source, Checkpoint) and not source.built_in:
         source = replace(source, path=root / _rootless(source.path))
     # A node may compile a model differently. The run then records the node's hash, and warns.
     tasks = tuple(

@@ -2,41 +2,58 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
+from roboeval.config.env import EnvSpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, RoboevalError, first_line
-from roboeval.policy.base import Port
-from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.formats.torch import TorchModel, choose_device
+from roboeval.policy.base import Inputs, Model, PolicyFormat, Port
+from roboeval.policy.fit import vector_keys
 from roboeval.policy.spec import BUILD_KEYS, OPT_IN, resolve_spec, without_unused
 
+if TYPE_CHECKING:
+    import torch
+
+    from roboeval.policy.checkpoint import Checkpoint
+
+_STATE_KEYS = ("agent_pos", "observation.state", "state", "qpos")
 _PROCESSORS = ("policy_preprocessor.json", "policy_postprocessor.json")
 _KINDS = ("act", "diffusion")
 
 
-class LeRobotModule(torch.nn.Module):
-    """From raw observations to a whole chunk. The policy's own action queue is never used."""
+class LeRobotFormat(PolicyFormat):
+    """A `pretrained_model` folder, known by its `model.safetensors`."""
 
-    def __init__(self, policy: Any, preprocessor: Any, postprocessor: Any) -> None:
-        super().__init__()
-        self.policy, self._before, self._after = policy, preprocessor, postprocessor
+    backend = "torch"
+    suffixes = (".safetensors",)
+    named_by_folder = True
 
-    def forward(self, inputs: dict[str, torch.Tensor]) -> Any:
-        noise = {"noise": inputs.pop("noise")} if "noise" in inputs else {}
-        return self._after(self.policy.predict_action_chunk(self._before(inputs), **noise))
+    def recognises(self, path: Path, head: bytes) -> bool:
+        settings = path.with_name("config.json")
+        named = path.name == "model.safetensors" and settings.is_file()
+        return named and b'"input_features"' in settings.read_bytes()
 
-    def reset(self) -> None:
-        for part in (self.policy, self._before, self._after):
-            part.reset()
+    def companions(self, path: Path) -> list[Path]:
+        patterns = ("config.json", "policy_p*processor*")
+        return [file for pattern in patterns for file in sorted(path.parent.glob(pattern))]
+
+    def missing_from(self, folder: Path) -> str | None:
+        if os.path.isfile(folder / "config.json"):
+            return f"{folder} has a config.json but no model.safetensors."
+        return None
+
+    def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+        return _load(checkpoint, config)
 
 
-def load_lerobot(checkpoint: Checkpoint, config: RolloutConfig) -> TorchModel:
+def _load(checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+    from roboeval.policy.formats.torch_model import TorchModel, choose_device
+
     folder, device = checkpoint.path.parent, choose_device(config.device)
     _check_files(folder, config.trust_checkpoint)
     try:
@@ -70,10 +87,45 @@ def load_lerobot(checkpoint: Checkpoint, config: RolloutConfig) -> TorchModel:
     own, ports = _describe(settings, before)
     spec = resolve_spec(own | _trained_on(folder), config, checkpoint.path)
     spec = without_unused(spec, BUILD_KEYS, "a LeRobot checkpoint", config)
-    module = LeRobotModule(policy, before, after)
-    backend = TorchModel(module, spec, device, config.threads, format="LeRobot")
-    backend.info = dataclasses.replace(backend.info, inputs=ports)
-    return backend
+    module, usual = _as_module(policy, before, after), functools.partial(_usual_inputs, ports)
+    return TorchModel(module, spec, device, config.threads, ports, usual, format="LeRobot")
+
+
+def _as_module(policy: Any, before: Any, after: Any) -> torch.nn.Module:
+    """A module from raw observations to a whole chunk. The policy's action queue is never used."""
+    import torch
+
+    class LeRobotModule(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.policy, self._before, self._after = policy, before, after
+
+        def forward(self, inputs: dict[str, torch.Tensor]) -> Any:
+            noise = {"noise": inputs.pop("noise")} if "noise" in inputs else {}
+            return self._after(self.policy.predict_action_chunk(self._before(inputs), **noise))
+
+        def reset(self) -> None:
+            for part in (self.policy, self._before, self._after):
+                part.reset()
+
+    return LeRobotModule()
+
+
+def _usual_inputs(ports: Mapping[str, Port], env: EnvSpec) -> Inputs:
+    """The state key or camera that each of LeRobot's feature names stands for."""
+    inputs: Inputs = {}
+    for name in ports:
+        feature = name.removeprefix("observation.")
+        if feature == "state":
+            only = vector_keys(env) if len(vector_keys(env)) == 1 else [_STATE_KEYS[0]]
+            inputs[name] = {"state": next((k for k in _STATE_KEYS if k in env.state), only)}
+        elif feature.startswith("image"):
+            camera = feature.partition(".")[2]
+            observed = f"pixels.{camera}".removesuffix(".")
+            inputs[name] = {"camera": observed if observed in env.cameras else camera or observed}
+        elif name != "noise":
+            inputs[name] = {"state": feature}
+    return inputs
 
 
 def _read(path: Path) -> Any:

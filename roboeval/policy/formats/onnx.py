@@ -3,108 +3,286 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
+import functools
 import logging
+import math
 import mmap
+import os
+import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
-import onnxruntime as ort
+import numpy as np
 
-from roboeval.config.layers import flattened
+from roboeval.config.env import ACTION_MASK, EnvSpec
 from roboeval.config.policy import SPEC_KEY, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, TrainingModeError, first_line
-from roboeval.policy.base import Arrays, Model, ModelInfo, Port
-from roboeval.policy.batch_axes import BatchAxes, batch_first, declared_axes, with_batch_axes
-from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.base import (
+    Arrays,
+    BatchAxes,
+    Call,
+    Inputs,
+    Model,
+    ModelInfo,
+    PolicyFormat,
+    Port,
+    batch_first,
+)
 from roboeval.policy.cuda import gpu_count
-from roboeval.policy.spec import BUILD_KEYS, resolve_spec, without_unused
-from roboeval.user_code import source_hashes
+from roboeval.policy.fit import image_input, vector_keys
+from roboeval.policy.recipe import SOURCE_HASH_KEY, warn_if_built_otherwise
+from roboeval.policy.spec import BUILD_KEYS, resolve_spec, with_batch_axes, without_unused
+
+if TYPE_CHECKING:
+    from roboeval.policy.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-SOURCE_HASH_KEY = "roboeval_source_sha256"
-RECIPE_KEY = "roboeval_recipe"
+_HEAD = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""The start of a ModelProto: its IR version, then the tag of one of its next fields."""
+_LOCATION_KEY = b"\x0a\x08location\x12"
+"""How the key of a tensor's external file is encoded."""
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
+class OnnxFormat(PolicyFormat):
+    """An ONNX graph, with any external data that it names."""
+
+    backend = "onnx"
+    suffixes = (".onnx",)
+    holds_exports = True
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        return _HEAD.match(head) is not None
+
+    def companions(self, path: Path) -> list[Path]:
+        # Stored runs have the hash of a file of the usual name, whether the graph names it or not.
+        files = (*external_data(path), path.with_name(f"{path.name}.data"))
+        return [file for file in dict.fromkeys(files) if os.path.isfile(file)]
+
+    def metadata(self, checkpoint: Checkpoint) -> Mapping[str, str]:
+        checkpoint.check_downloaded()
+        session = _open(str(checkpoint.path), checkpoint.path, 1, None, optimise=False)
+        return dict(session.get_modelmeta().custom_metadata_map)
+
+    def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+        return OnnxModel(checkpoint, config)
+
+
 class OnnxModel(Model):
+    """A session of ONNX Runtime.
+
+    Attributes:
+        random_outputs: The names of the outputs that depend on a random node.
+    """
+
     def __init__(self, checkpoint: Checkpoint, config: RolloutConfig) -> None:
         if config.device == "mps":
             raise ConfigError(
                 "ONNX Runtime has no mps device. Use --device cpu or --backend torch."
             )
-        self._checkpoint, self._threads = checkpoint, config.threads or 1
+        self._path, self._threads = checkpoint.path, config.threads or 1
         gpu = config.device.startswith("cuda") or (config.device == "auto" and gpu_count() > 0)
         self._gpu = int(config.device.partition(":")[2] or 0) if gpu else None
-        self._session = _open(checkpoint, self._threads, self._gpu)
-        provider = self._session.get_providers()[0]
-        if gpu and provider != _CUDA:
-            _report_no_cuda(config.device)
-            self._gpu = None
-        self.random_outputs = random_outputs(checkpoint.path)
+        with contextlib.ExitStack() as copies:
+            self._graph = _private_copy(self._path, copies)
+            self._session = _open(self._graph, self._path, self._threads, self._gpu)
+            if gpu and self._session.get_providers()[0] != _CUDA:
+                _report_no_cuda(config.device)
+                self._gpu = None
+            self.random_outputs = random_outputs(self._path)
+            spec, self._axes = self._read_spec(config)
+            # Only a graph with random nodes is opened again.
+            self._copies = copies.pop_all() if self.random_outputs else contextlib.ExitStack()
+        super().__init__(spec, self._describe())
         self._first_inputs: Arrays = {}
-        metadata = self._session.get_modelmeta().custom_metadata_map
-        if SOURCE_HASH_KEY in metadata:
-            config = _without_torch_names(config, _ports(self._session.get_outputs()))
-        if RECIPE_KEY in metadata and not recipe(config.policy) <= {*metadata[RECIPE_KEY].split()}:
-            log.warning(
-                "The model's code or settings have changed since %s was exported, and it runs as "
-                "it was then. Export it again, or run the torch weights.",
-                checkpoint.path.name,
-            )
-        inputs, outputs = _ports(self._session.get_inputs()), _ports(self._session.get_outputs())
-        self.output_names = [each.name for each in self._session.get_outputs()]
-        """By position. A graph may give one output twice."""
-        self.graph_inputs, self.graph_outputs = inputs, outputs
-        spec = resolve_spec(metadata.get(SPEC_KEY), config, checkpoint.path)
-        spec = _with_output_names(spec, self.output_names)
-        if SOURCE_HASH_KEY in metadata:  # An export moves its model's axes inside the graph.
-            self.spec, self._axes = spec, BatchAxes({}, {})
-        else:
-            spec = without_unused(spec, [*BUILD_KEYS, "call"], "an ONNX file", config)
-            self.spec = with_batch_axes(spec, declared_axes(spec, inputs))
-            self._axes = BatchAxes.of(self.spec)
-        self.info = ModelInfo(
-            backend="onnx",
-            device="cpu" if self._gpu is None else f"cuda:{self._gpu}",
-            inputs=batch_first(inputs, self._axes.inputs),
-            outputs=batch_first(outputs, self._axes.outputs),
-            details={"format": "ONNX", "execution_provider": provider} | self._precision(),
-        )
+        self._last_outputs: Sequence[str] = list(self.info.outputs)
 
-    def _precision(self) -> dict[str, bool]:
-        options = self._session.get_provider_options().get(_CUDA)
-        return {"tf32": options.get("use_tf32", "1") == "1"} if options else {}
-
-    def predict(self, inputs: Arrays) -> Arrays:
+    def predict(self, inputs: Arrays, call: Call) -> Arrays:
         if not self._first_inputs:
             self._first_inputs = inputs
-        names = self.wanted or list(self.info.outputs)
-        if self._axes.inputs:
-            values = self._session.run(names, self._axes.to_model(inputs))
-            return self._axes.from_model(dict(zip(names, values, strict=True)))
-        # `run` repeats checks that the core makes, which takes a third of a small model's call.
-        # The core is private, so a later ONNX Runtime may have none.
-        values = getattr(self._session, "_sess", self._session).run(names, inputs, None)
-        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values, strict=True))
+        self._last_outputs = call.outputs or list(self.info.outputs)
+        return self._run(inputs, self._last_outputs)
 
     def holds_state(self) -> bool:
-        return not self.random_outputs.isdisjoint(self.wanted or self.info.outputs)
+        return not self.random_outputs.isdisjoint(self._last_outputs)
 
     def reset(self, seed: int) -> None:
         if self.holds_state():
+            import onnxruntime
+
             # A random node takes its seed when the session is made, and never again.
-            ort.set_seed(seed)
-            self._session = _open(self._checkpoint, self._threads, self._gpu)
-            if self._first_inputs:
-                self.predict(self._first_inputs)  # A new session's first call is slow.
+            onnxruntime.set_seed(seed)
+            self._session = _open(self._graph, self._path, self._threads, self._gpu)
+            if self._first_inputs:  # A new session's first call is slow.
+                self._run(self._first_inputs, self._last_outputs)
+
+    def parameter_count(self) -> int:
+        """The floating-point values in the graph, among which exporters put constants too."""
+        import onnx
+
+        graph = onnx.load(self._path, format="protobuf", load_external_data=False).graph
+        shapes_and_flags = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+        return sum(
+            math.prod(t.dims) for t in graph.initializer if t.data_type not in shapes_and_flags
+        )
+
+    def declared_ports(self) -> tuple[Mapping[str, Port], Mapping[str, Port]]:
+        declared = self._session.get_outputs()
+        ports, outputs = _ports(declared), dict[str, Port]()
+        for position, name in enumerate(each.name for each in declared):
+            outputs[f"{name} (again at {position})" if name in outputs else name] = ports[name]
+        return _ports(self._session.get_inputs()), outputs
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def _run(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        values = self._session.run(names, self._axes.to_model(inputs))
+        return self._axes.from_model(dict(zip(names, values, strict=True)))
+
+    def _read_spec(self, config: RolloutConfig) -> tuple[PolicySpec, BatchAxes]:
+        """The spec, and the batch axes that have to be moved around the graph."""
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        outputs = self._session.get_outputs()
+        if SOURCE_HASH_KEY in metadata:
+            warn_if_built_otherwise(self._path, metadata, config)
+            config = _without_torch_names(config, _ports(outputs))
+        spec = resolve_spec(metadata.get(SPEC_KEY), config, self._path)
+        spec = _with_output_names(spec, [each.name for each in outputs])
+        if SOURCE_HASH_KEY in metadata:  # An export moves its model's axes inside the graph.
+            return spec, BatchAxes({}, {})
+        spec = without_unused(spec, [*BUILD_KEYS, "call"], "an ONNX file", config)
+        spec = with_batch_axes(spec, _declared_axes(spec, _ports(self._session.get_inputs())))
+        return spec, BatchAxes.of(spec)
+
+    def _describe(self) -> ModelInfo:
+        session = self._session
+        inputs = batch_first(_ports(session.get_inputs()), self._axes.inputs)
+        outputs = batch_first(_ports(session.get_outputs()), self._axes.outputs)
+        details = {"format": "ONNX", "execution_provider": session.get_providers()[0]}
+        if options := session.get_provider_options().get(_CUDA):
+            details["tf32"] = options.get("use_tf32", "1") == "1"
+        from_ml_agents = {"version_number", "memory_size"} <= outputs.keys()
+        usual = functools.partial(_ml_agents_inputs, inputs) if from_ml_agents else None
+        device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        return ModelInfo("onnx", device, inputs, outputs, details, usual)
+
+
+def external_data(path: Path) -> tuple[Path, ...]:
+    """The files in which a graph says that its tensors are. Empty if it can't be read."""
+    try:
+        state = path.stat()
+        identity = state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
+        locations = map(PurePath, _locations(path, identity))
+    except OSError:
+        return ()
+    # ONNX Runtime refuses any location outside the graph's folder.
+    inside = (each for each in locations if not each.anchor and ".." not in each.parts)
+    return tuple(path.parent / each for each in inside)
+
+
+@functools.lru_cache(maxsize=4096)
+def _locations(path: Path, identity: object) -> list[str]:
+    """Cached while the file has this `identity`, since a watched folder is listed often."""
+    if not _mentions(path, [_LOCATION_KEY]):
+        return []
+    import onnx
+    from google.protobuf.message import DecodeError, Message
+
+    try:
+        waiting: list[Any] = [onnx.load(path, format="protobuf", load_external_data=False)]
+    except DecodeError:
+        return []
+    found = set()
+    while waiting:  # Tensors are also in attributes, subgraphs and functions.
+        message = waiting.pop()
+        if isinstance(message, onnx.TensorProto):
+            if message.data_location == message.EXTERNAL:
+                found |= {each.value for each in message.external_data if each.key == "location"}
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                waiting += [value] if isinstance(value, Message) else value
+    return sorted(found)
+
+
+def _mentions(path: Path, words: Iterable[bytes]) -> bool:
+    """Whether a file has any of these bytes. Importing onnx to find out more takes a second."""
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(word) >= 0 for word in words)
+
+
+def _private_copy(path: Path, cleanup: contextlib.ExitStack) -> str | bytes:
+    """A graph for ONNX Runtime to open, which stays the same if the user's files are overwritten.
+
+    It maps external data into memory instead of reading it, and a graph with random nodes is
+    opened again for each episode. Any other is read once, and needs no copy.
+    """
+    if not (data := external_data(path)):
+        return path.read_bytes() if _mentions(path, map(str.encode, _RANDOM)) else str(path)
+    scratch = tempfile.TemporaryDirectory(prefix="roboeval-onnx-", ignore_cleanup_errors=True)
+    folder = Path(cleanup.enter_context(scratch))
+    for file in filter(os.path.isfile, (path, *data)):
+        copy = folder / file.relative_to(path.parent)
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        except OSError as error:
+            raise CheckpointError(
+                f"Can't copy {file} to {folder} for the run: {error.strerror}. If that disk is "
+                "full, set TMPDIR to a folder on another."
+            ) from None
+    return str(folder / path.name)
+
+
+def _declared_axes(spec: PolicySpec, ports: Mapping[str, Port]) -> dict[str, int]:
+    """The batch axes of recurrent state that the spec leaves open and a graph's shapes settle."""
+    axes = {
+        name: _declared_axis(each, ports[name].shape or ())
+        for name, each in spec.inputs.items()
+        if each.previous_output and each.batch_axis is None and name in ports
+    }
+    return {name: axis for name, axis in axes.items() if axis}
+
+
+def _declared_axis(spec: InputSpec, shape: tuple[int | None, ...]) -> int:
+    free = [axis for axis, length in enumerate(shape) if length is None]
+    single = [axis for axis, length in enumerate(shape) if length == 1]
+    for axis in free + single:
+        rest = Port((*shape[:axis], *shape[axis + 1 :]))
+        if spec.shape is None or rest.accepts(Port(spec.shape)):
+            return axis
+    return 0
+
+
+def _ml_agents_inputs(ports: Mapping[str, Port], env: EnvSpec) -> Inputs:
+    """The inputs of a Unity ML-Agents file: by name where the environment has it, else in order."""
+    inputs: Inputs = {}
+    vectors, cameras = iter(vector_keys(env)), iter(env.camera_sizes or env.cameras)
+    for name, port in ports.items():
+        shape = port.shape or ()
+        if name == "recurrent_in":
+            inputs[name] = {"previous_output": "recurrent_out"}
+        elif name == "action_masks":
+            allow_all = {"constant": np.ones(shape[-1] or 0).tolist()}
+            inputs[name] = {"state": ACTION_MASK} if ACTION_MASK in env.state else allow_all
+        elif len(shape) == 4:
+            inputs[name] = image_input(name if name in env.cameras else next(cameras, name), shape)
+        elif name == "vector_observation" and name not in env.state:
+            inputs[name] = {"state": vector_keys(env) or name}
+        else:
+            inputs[name] = {"state": name if name in env.state else next(vectors, name)}
+    return inputs
 
 
 def _with_output_names(spec: PolicySpec, names: Sequence[str]) -> PolicySpec:
@@ -142,26 +320,11 @@ def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> 
     return config.model_copy(update={"policy": PolicySpec(**policy)})
 
 
-def recipe(spec: PolicySpec) -> set[str]:
-    """A hash of each thing but the weights file that a spec builds its torch model from."""
-    named = {"factory": (spec.factory or "").rpartition(":")[2], "weights": spec.weights}
-    parts = [
-        *filter(None, source_hashes(spec.factory).values()),
-        *flattened(spec.factory_kwargs, "argument ").items(),
-        *((key, value) for key, value in named.items() if value),
-    ]
-    texts = (json.dumps(part, default=str) for part in parts)
-    return {hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts}
+def _open(
+    graph: str | bytes, origin: Path, threads: int, gpu: int | None, optimise: bool = True
+) -> Any:
+    import onnxruntime as ort
 
-
-def source_hash(checkpoint: Checkpoint) -> str | None:
-    """The SHA-256 of the weights that this file was exported from, if it says."""
-    checkpoint.check_downloaded()
-    metadata = _open(checkpoint, 1, None, optimise=False).get_modelmeta().custom_metadata_map
-    return metadata.get(SOURCE_HASH_KEY)  # type: ignore[no-any-return]
-
-
-def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool = True) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4  # Its errors are raised as well as logged.
@@ -172,10 +335,10 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
     with contextlib.redirect_stdout(sys.stderr):  # It prints its troubles with CUDA.
         providers = _providers(gpu)
         try:
-            session = ort.InferenceSession(str(checkpoint.path), options, providers)
+            session = ort.InferenceSession(graph, options, providers)
         except Exception as error:  # Its exception types share no base class.
             raise CheckpointError(
-                f"ONNX Runtime can't load {checkpoint.path}. Is it truncated, or missing its "
+                f"ONNX Runtime can't load {origin}. Is it truncated, or missing its "
                 f"external data? {first_line(error)}"
             ) from None
     session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
@@ -183,6 +346,8 @@ def _open(checkpoint: Checkpoint, threads: int, gpu: int | None, optimise: bool 
 
 
 def _providers(gpu: int | None) -> list[Any]:
+    import onnxruntime as ort
+
     if gpu is None or _CUDA not in ort.get_available_providers() or not gpu_count():
         return [_CPU]
     ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
@@ -213,10 +378,8 @@ _TELLTALES = (*_RANDOM, "Dropout", "BatchNormalization")
 
 def random_outputs(path: Path) -> frozenset[str]:
     """The outputs that depend on a random node. A graph in training mode is refused."""
-    # Importing onnx takes a second, so first see whether the file so much as names such a node.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if all(content.find(word.encode()) < 0 for word in _TELLTALES):
-            return frozenset()
+    if not _mentions(path, map(str.encode, _TELLTALES)):
+        return frozenset()
     import onnx
 
     model = onnx.load(path, format="protobuf", load_external_data=False)

@@ -16,8 +16,8 @@ from websockets.sync.client import ClientConnection, connect
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, TimedOutError, first_line
-from roboeval.policy.base import Arrays, Model, ModelInfo
-from roboeval.policy.spec import overridden
+from roboeval.policy.base import Arrays, Call, Model, ModelInfo
+from roboeval.policy.spec import overridden, refuse_another_model
 
 API_KEY_VARIABLE = "ROBOEVAL_API_KEY"
 _MAX_REPLY_BYTES = 2**28
@@ -26,17 +26,18 @@ _BUSY_S = 1.0
 
 
 class RemoteModel(Model):
-    """Each episode has a connection of its own, so a late reply can never reach the next."""
+    """A policy server. Each episode connects anew, so a late reply can never reach the next."""
 
     def __init__(self, url: str, config: RolloutConfig) -> None:
+        refuse_another_model(config, "a policy server", backend=None)
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A remote policy runs where its server does. Drop --device.")
         self._url, self._open = url, ExitStack()
-        self.spec = overridden(PolicySpec(), config)
-        self.info = ModelInfo("remote", "remote", details={"format": "openpi server"})
+        info = ModelInfo("remote", "remote", details={"format": "openpi server"})
+        super().__init__(overridden(PolicySpec(), config, remote=True), info)
         self._connection = self._connect()
 
-    def predict(self, inputs: Arrays) -> Arrays:
+    def predict(self, inputs: Arrays, call: Call) -> Arrays:
         message: dict[str, Any] = {} if self.spec.prompt is None else {"prompt": self.spec.prompt}
         for name, batch in inputs.items():
             *groups, key = name.split(".")
@@ -48,7 +49,7 @@ class RemoteModel(Model):
             self._connection.send(msgpack.packb(message))
             reply = self._receive(self._connection)
         arrays = {key: v for key, v in reply.items() if isinstance(v, np.ndarray | list)}
-        return {name: np.asarray(arrays[name])[None] for name in self.wanted or arrays}
+        return {name: np.asarray(arrays[name])[None] for name in call.outputs or arrays}
 
     def reset(self, seed: int) -> None:
         self.close()

@@ -1,4 +1,4 @@
-"""Running any object that follows `Policy`, or a bare function of the inputs."""
+"""Policies that are Python objects: a `Policy`, a torch module, or a function of the inputs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,37 +14,99 @@ import numpy as np
 from roboeval.config.base import validated
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import ConfigError
-from roboeval.policy.base import ONLY_OUTPUT, Arrays, Model, ModelInfo, seeded_reset
-from roboeval.policy.batch_axes import BatchAxes
-from roboeval.policy.spec import overridden
+from roboeval.errors import CheckpointError, ConfigError
+from roboeval.policy.base import (
+    ONLY_OUTPUT,
+    Arrays,
+    Call,
+    Model,
+    ModelInfo,
+    PolicyFormat,
+    seeded_reset,
+)
+from roboeval.policy.spec import overridden, refuse_another_model, without_unused
+from roboeval.user_code import load_object, users_code
 
 if TYPE_CHECKING:
-    from roboeval.policy.formats.torch_state import EvalMode
+    from roboeval.policy.checkpoint import Checkpoint
+    from roboeval.policy.formats.torch_model import EvalMode
+
+
+class PythonFormat(PolicyFormat):
+    """`file.py:name`, where `name` makes the policy. A search of a folder never finds one."""
+
+    backend = "python"
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        return path.suffix == ".py"
+
+    def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+        def make() -> object:
+            with users_code(f"Calling {checkpoint.reference}"):
+                factory = load_object(f"{checkpoint.path}:{checkpoint.factory}")
+                return factory(**config.policy.factory_kwargs)
+
+        return open_object(make, config, borrowed=False)
+
+
+def open_object(make: Callable[[], Any], config: RolloutConfig, borrowed: bool) -> Model:
+    """The model of the module, policy or function that `make` returns.
+
+    Args:
+        borrowed: Whether it is the caller's own, and was made before the run.
+    """
+    unused = ["factory", "weights", *(["factory_kwargs"] if borrowed else [])]
+    with ExitStack() as undo:
+        undo.enter_context(keeping_torch())
+        made = make()
+        is_module = "torch" in sys.modules and isinstance(made, sys.modules["torch"].nn.Module)
+        kind = "a module that is already built" if is_module else "a Python policy"
+        refuse_another_model(config, kind, backend="torch" if is_module else None)
+        if is_module and not (hasattr(made, "predict") and hasattr(made, "spec")):
+            from roboeval.policy.formats.torch_model import open_module
+
+            undo.close()  # That model keeps torch's settings itself.
+            spec = without_unused(overridden(_module_spec(made), config), unused, kind, config)
+            return open_module(made, spec, config, borrowed)
+        if not (hasattr(made, "predict") or callable(made)):
+            raise CheckpointError(
+                f"A {type(made).__name__} can't be evaluated. A policy is an nn.Module, a function "
+                "of its inputs, or an object with `spec`, `predict` and `reset`."
+            )
+        own = validated(PolicySpec, getattr(made, "spec", {}), "The policy's spec")
+        spec = without_unused(overridden(own, config), [*unused, "call"], kind, config)
+        return PythonModel(made, spec, config, undo)
+
+
+def _module_spec(module: object) -> PolicySpec:
+    """Other libraries give modules a `spec` too, which has none of these keys."""
+    own = getattr(module, "spec", None)
+    if isinstance(own, dict) and own.keys() & PolicySpec.model_fields.keys():
+        return validated(PolicySpec, own, "The module's spec")
+    return own if isinstance(own, PolicySpec) else PolicySpec()
 
 
 class PythonModel(Model):
-    """The policy may use torch, and may import it at any time. Nothing here imports it first.
+    """A `Policy` or a function. It may import torch at any time, and nothing here does so first.
 
     Args:
         undo: What to put back on `close`, from before the policy was made.
     """
 
-    def __init__(self, policy: Any, config: RolloutConfig, undo: ExitStack) -> None:
+    def __init__(
+        self, policy: Any, spec: PolicySpec, config: RolloutConfig, undo: ExitStack
+    ) -> None:
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A Python policy chooses its own device. Drop --device.")
         self._policy, self._predict = policy, getattr(policy, "predict", policy)
         self._reset = _own_reset(policy)
-        own = validated(PolicySpec, getattr(policy, "spec", {}), "The policy's spec")
-        self.spec = overridden(own, config)
-        self.info = ModelInfo("python", "cpu")
+        super().__init__(spec, ModelInfo("python", "cpu"))
         self._threads, self._undo = config.threads or 1, undo.pop_all()
         self._eval_mode: EvalMode | None = None
         self._first_call = True
 
-    def predict(self, inputs: Arrays) -> Arrays:
-        axes = BatchAxes.of(self.spec)
-        inputs = axes.to_model(inputs)
+    def predict(self, inputs: Arrays, call: Call) -> Arrays:
+        inputs = call.axes.to_model(inputs)
         if self._first_call and self._eval_mode:
             with self._eval_mode.catching_calls():
                 result = self._predict(inputs)
@@ -51,7 +114,8 @@ class PythonModel(Model):
             result = self._predict(inputs)
         self._first_call = False
         outputs = result if isinstance(result, Mapping) else {ONLY_OUTPUT: result}
-        return axes.from_model({name: _to_array(outputs[name]) for name in self.wanted or outputs})
+        names = call.outputs or outputs
+        return call.axes.from_model({name: _to_array(outputs[name]) for name in names})
 
     def reset(self, seed: int) -> None:
         was_imported = self._prepare_torch(seed)
@@ -75,7 +139,7 @@ class PythonModel(Model):
         if torch is None:
             return False
         if self._eval_mode is None:
-            from roboeval.policy.formats.torch_state import EvalMode
+            from roboeval.policy.formats.torch_model import EvalMode
 
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             self._eval_mode = EvalMode()
@@ -89,7 +153,7 @@ class PythonModel(Model):
 def keeping_torch() -> Iterator[None]:
     """Leave torch as it was, or if it is first imported meanwhile, as an import leaves it."""
     if sys.modules.get("torch"):
-        from roboeval.policy.formats.torch_state import keeping_settings
+        from roboeval.policy.formats.torch_model import keeping_settings
 
         with keeping_settings():
             yield
@@ -118,7 +182,7 @@ def _own_reset(policy: Any) -> Callable[[int], Any]:
 def _to_array(value: Any) -> np.ndarray:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        from roboeval.policy.formats.torch_state import to_numpy
+        from roboeval.policy.formats.torch_model import to_numpy
 
         return to_numpy(value)
     return np.asarray(value)

@@ -1,22 +1,43 @@
-"""Choosing one set of weights from a training checkpoint, and loading all of it."""
+"""Reading torch's kinds of file, choosing one set of weights in it, and loading all of that."""
 
 from __future__ import annotations
 
 import logging
+import pickle
 import re
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from safetensors import safe_open
 
 from roboeval.config.policy import SPEC_KEY
-from roboeval.errors import CheckpointError, listed
-from roboeval.user_code import users_code
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import (
+    CheckpointError,
+    NoFactoryError,
+    RoboevalError,
+    TrainingModeError,
+    first_line,
+    listed,
+)
+from roboeval.policy.formats.torch_model import (
+    ExportedModule,
+    TorchModel,
+    choose_device,
+    keeping_settings,
+)
+from roboeval.policy.spec import BUILD_KEYS, OPT_IN, resolve_spec, without_unused
+from roboeval.user_code import load_object, users_code
 
 log = logging.getLogger(__name__)
 
+_TRAINING_FLAGS = ("train", "training")
 _WRAPPERS = ("module", "_orig_mod")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
 _STATISTICS = re.compile(
@@ -27,7 +48,125 @@ _STATISTICS = re.compile(
 _TRAINING_LOG = re.compile(r"reward|return|loss|grad|score", re.IGNORECASE)
 
 
+def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
+    """The model in a file of the given `kind`: safetensors, pickle, TorchScript or pt2."""
+    device, origin = choose_device(config.device), str(path)
+    file = _read(path, kind, config.trust_checkpoint)
+    spec = resolve_spec(file.spec, config, path)
+    details: dict[str, Any] = {"format": file.format}
+    module = file.content
+    if isinstance(module, torch.nn.Module):
+        spec = without_unused(spec, BUILD_KEYS, "a file that holds a whole model", config)
+    else:
+        if spec.factory is None:
+            stated = spec.model_dump(mode="json", exclude_defaults=True)
+            raise NoFactoryError(origin, file.format, count_values(file.content), stated)
+        module = _build(spec.factory, spec.factory_kwargs)
+        details["weights"], unused = load_weights(module, file.content, spec.weights, origin)
+        if unused:
+            details["unused"] = unused
+    return TorchModel(module.to(device), spec, device, config.threads, **details)
+
+
+def _build(factory: str, kwargs: Mapping[str, Any]) -> torch.nn.Module:
+    with users_code(f"Building the model {factory}"), keeping_settings():
+        torch.manual_seed(0)  # What the constructor draws and doesn't save must not vary.
+        module = load_object(factory)(**kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise CheckpointError(f"{factory} gave a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+@dataclass(frozen=True)
+class TorchFile:
+    """What one of torch's files holds."""
+
+    format: str
+    content: Any
+    """A module, or tensors in mappings."""
+    spec: Any = None
+
+
+def _read(path: Path, kind: str, trusted: bool) -> TorchFile:
+    try:
+        if kind in ("TorchScript", "pt2") and not trusted:
+            raise CheckpointError(f"{path} is a {kind} file, which can run any code. {OPT_IN}")
+        if kind == "safetensors":
+            return _read_safetensors(path)
+        if kind == "pickle":
+            return _read_pickle(path, trusted)
+        return _read_torchscript(path) if kind == "TorchScript" else _read_exported(path)
+    except RoboevalError:
+        raise
+    except Exception as error:  # A damaged file can raise nearly anything.
+        raise CheckpointError(
+            f"{path} is truncated, damaged or not a checkpoint: {first_line(error, 160)}"
+        ) from None
+
+
+def _read_safetensors(path: Path) -> TorchFile:
+    with safe_open(path, framework="pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return TorchFile("safetensors", tensors, (file.metadata() or {}).get(SPEC_KEY))
+
+
+def _read_pickle(path: Path, trusted: bool) -> TorchFile:
+    try:
+        # An open file, because torch.load would otherwise choose a format by the name.
+        with path.open("rb") as file:
+            content = torch.load(file, map_location="cpu", weights_only=not trusted)
+    except (ImportError, AttributeError):
+        with users_code(f"Unpickling {path}"):
+            raise
+    except pickle.UnpicklingError as error:
+        unsafe = re.search(r"GLOBAL (\S+)", str(error))
+        if unsafe is None:
+            raise ValueError("torch can't read it as weights") from None
+        raise CheckpointError(
+            f"{path} holds a pickled {unsafe[1]}, and unpickling that can run any code. {OPT_IN}"
+        ) from None
+    spec = content.get(SPEC_KEY) if isinstance(content, Mapping) else None
+    return TorchFile("pickle", content, spec)
+
+
+def _read_torchscript(path: Path) -> TorchFile:
+    extra = {SPEC_KEY: ""}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is deprecated")
+        module = torch.jit.load(path, map_location="cpu", _extra_files=extra)  # type: ignore[no-untyped-call]
+    for node in module.inlined_graph.nodes():
+        if "dropout" in node.kind() or "batch_norm" in node.kind():
+            arguments = torch._C.parse_schema(node.schema()).arguments
+            for argument, value in zip(arguments, node.inputs(), strict=False):
+                if argument.name in _TRAINING_FLAGS and value.toIValue():
+                    raise _in_training_mode(path, node.kind())
+    return TorchFile("TorchScript", module, extra[SPEC_KEY])
+
+
+def _read_exported(path: Path) -> TorchFile:
+    extra = {SPEC_KEY: ""}
+    logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback, then raises.
+    with path.open("rb") as file:
+        program = torch.export.load(file, extra_files=extra)
+    for node in program.graph.nodes:
+        name = str(node.target)
+        if node.op == "call_function" and ("dropout" in name or "batch_norm" in name):
+            values = dict(zip((a.name for a in node.target._schema.arguments), node.args))  # type: ignore[union-attr]  # noqa: B905
+            if values.get("p") != 0 and any(values.get(flag) for flag in _TRAINING_FLAGS):
+                raise _in_training_mode(path, name)
+    return TorchFile("pt2", ExportedModule(program), extra[SPEC_KEY])
+
+
+def _in_training_mode(path: Path, operation: str) -> TrainingModeError:
+    return TrainingModeError(
+        f"{path} was traced in training mode, and its {operation} can't be switched off. "
+        "Call model.eval() and save it again."
+    )
+
+
 class Loaded(NamedTuple):
+    """What was taken from a file of weights, and what wasn't."""
+
     weights: str
     """The name of the set that was used, or "" for the whole file."""
     unused: list[str]
@@ -112,6 +251,7 @@ def load_weights(module: torch.nn.Module, content: Any, chosen: str | None, orig
 
 
 def count_values(content: Any) -> int:
+    """The number of values in a file's tensors, without any optimiser's."""
     values = (each.value for each in _Contents(content).entries)
     return sum(value.numel() for value in values if torch.is_tensor(value))
 

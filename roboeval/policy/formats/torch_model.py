@@ -1,0 +1,424 @@
+"""Running a torch module, and leaving it and torch's own settings as they were."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+import inspect
+import itertools
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from roboeval.config.env import EnvSpec
+from roboeval.config.policy import PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import (
+    ConfigError,
+)
+from roboeval.policy.base import (
+    ONLY_OUTPUT,
+    Arrays,
+    BatchAxes,
+    Call,
+    Inputs,
+    Model,
+    ModelInfo,
+    Port,
+    seeded_reset,
+)
+
+log = logging.getLogger(__name__)
+
+
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_SEARCH_DEPTH = 6
+_LONGEST_SEARCHED = 1000
+"""A longer collection is data, such as a replay buffer."""
+
+
+class TorchModel(Model):
+    """A torch module in eval mode. `close` leaves it and torch's own settings as they were.
+
+    Args:
+        module: Already on `device`.
+        ports: Its inputs, where its signature doesn't give them.
+        usual_inputs, details: As in `ModelInfo`.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        spec: PolicySpec,
+        device: torch.device,
+        threads: int | None,
+        ports: Mapping[str, Port] | None = None,
+        usual_inputs: Callable[[EnvSpec], Inputs] | None = None,
+        **details: Any,
+    ) -> None:
+        self.device = device
+        details |= _cuda_details(device) if device.type == "cuda" else {}
+        ports = _input_ports(module, spec) if ports is None else ports
+        super().__init__(spec, ModelInfo("torch", str(device), ports, {}, details, usual_inputs))
+        self._undo = ExitStack()
+        self._undo.enter_context(keeping_settings())
+        torch.set_num_threads(threads or 1)
+        # TorchScript keeps its attributes in C++, where only a copy can preserve them.
+        self._script = copy.deepcopy(module) if isinstance(module, torch.jit.ScriptModule) else None
+        self.module = self._script or module
+        self._undo.callback(ModuleState(self.module).restore)
+        eval_mode = EvalMode()
+        self._undo.callback(eval_mode.restore)
+        eval_mode.apply(self.module)
+        for part in self.module.modules():  # Some are kept in plain lists, where `eval` can't see.
+            eval_mode.apply_within([v for k, v in vars(part).items() if k not in _MODULE_FIELDS])
+        self._reset = _own_reset(self.module, warn=True)
+        self._state = ModuleState(self.module)
+        self._generators = self._generator_states()
+
+    def to_device(self, inputs: Arrays) -> dict[str, torch.Tensor]:
+        tensors = {name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()}
+        self._synchronise()
+        return tensors
+
+    def predict(self, inputs: Mapping[str, torch.Tensor], call: Call) -> Arrays:
+        with torch.no_grad():
+            # A sample that nothing uses would make the model seem random. A stateful one still
+            # draws it, so that its own draws are the same in either mode.
+            outputs = self.forward(inputs, call.axes, () if call.stateful else call.outputs)
+        self._synchronise()
+        return {name: to_numpy(outputs[name]) for name in call.outputs or outputs}
+
+    def forward(
+        self, inputs: Mapping[str, torch.Tensor], axes: BatchAxes, wanted: Sequence[str] = ()
+    ) -> dict[str, torch.Tensor]:
+        """The outputs as tensors, batch first in and out. Distributions are sampled unless the
+        `wanted` outputs can do without.
+        """
+        result = self._call(axes.to_model(inputs))
+        outputs = named_outputs(result, sample=not wanted)
+        if wanted and not outputs.keys() >= set(wanted):
+            outputs = named_outputs(result)
+        return axes.from_model(outputs)
+
+    def _call(self, inputs: dict[str, torch.Tensor]) -> Any:
+        if self.spec.call == "dict":
+            return self.module(inputs)
+        if self.spec.call == "positional" or (self.info.inputs is None and len(inputs) == 1):
+            return self.module(*inputs.values())
+        return self.module(**inputs)
+
+    def reset(self, seed: int) -> None:
+        if self._script is None:
+            self._state.restore()
+        else:
+            self.module = copy.deepcopy(self._script)
+            self._state = ModuleState(self.module)
+            self._reset = _own_reset(self.module, warn=False)
+        torch.manual_seed(seed)
+        if self._reset:
+            self._reset(seed)
+        self._generators = self._generator_states()
+
+    def holds_state(self) -> bool:
+        drew = not all(map(torch.equal, self._generators, self._generator_states()))
+        return drew or self.buffers_changed()
+
+    def buffers_changed(self) -> bool:
+        """Whether a call since `reset` has written to a buffer or a tensor attribute."""
+        return self._state.buffers_changed()
+
+    def parameter_count(self) -> int:
+        return sum(each.numel() for each in self.module.parameters())
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _generator_states(self) -> list[torch.Tensor]:
+        if self.device.type == "cpu":
+            return [torch.get_rng_state()]
+        accelerator = torch.get_device_module(self.device.type)
+        return [torch.get_rng_state(), accelerator.get_rng_state(self.device)]
+
+    def _synchronise(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def open_module(
+    module: torch.nn.Module, spec: PolicySpec, config: RolloutConfig, borrowed: bool
+) -> TorchModel:
+    """The model of a built module. A borrowed one isn't moved, which would break its optimiser."""
+    if not borrowed:
+        module.to(choose_device(config.device))
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    if config.device not in ("auto", device.type, str(device)):
+        raise ConfigError(f"The module is on {device}, not {config.device}. Move it there first.")
+    return TorchModel(module, spec, device, config.threads, format="module")
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that `--device` names, or an error if torch can't see it."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
+    if (device.index or 0) >= found[device.type]:
+        raise ConfigError(
+            f"--device {name}: torch {torch.__version__} sees {found[device.type]} {device.type} "
+            "devices. Use --device cpu, or install a build of torch for this machine's GPU."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def _cuda_details(device: torch.device) -> dict[str, Any]:
+    """By default torch uses TF32 for convolutions only, and ONNX Runtime for products too."""
+    backends = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # Reading the older flags raises once these have been set.
+        matmul = backends.cuda.matmul.fp32_precision == "tf32"
+        convolution = backends.cudnn.conv.fp32_precision == "tf32"
+    else:
+        matmul, convolution = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+    name = torch.cuda.get_device_name(device)
+    return {"gpu": name, "tf32_matmul": matmul, "tf32_convolution": convolution}
+
+
+def named_outputs(result: Any, name: str = "", sample: bool = True) -> dict[str, torch.Tensor]:
+    """The tensors in a module's result, by key, field or position. Nested ones are as `1.0`."""
+    if isinstance(result, torch.Tensor):
+        return {name or ONLY_OUTPUT: result}
+    if isinstance(result, torch.distributions.Distribution):
+        name = name or ONLY_OUTPUT
+        drawn = {name: result.sample()} if sample else {}
+        return drawn | {f"deterministic_{name}": _centre(result)}
+    result = result._asdict() if hasattr(result, "_asdict") else result
+    parts = enumerate(result) if isinstance(result, list | tuple) else ()
+    outputs: dict[str, torch.Tensor] = {}
+    for key, part in result.items() if isinstance(result, Mapping) else parts:
+        outputs |= named_outputs(part, f"{name}.{key}" if name else str(key), sample)
+    return outputs
+
+
+def _centre(distribution: Any) -> torch.Tensor:
+    """The mode. For a squashed Gaussian, the squashed mean, as actors are usually evaluated."""
+    if not isinstance(distribution, torch.distributions.TransformedDistribution):
+        return distribution.mode  # type: ignore[no-any-return]
+    centre = _centre(distribution.base_dist)
+    for transform in distribution.transforms:
+        centre = transform(centre)
+    return centre
+
+
+def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] | None:
+    if spec.call != "keywords":
+        return None
+    if isinstance(module, torch.jit.ScriptModule):
+        arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        return {each.name: Port(required=not each.has_default_value()) for each in arguments}
+    exported = isinstance(module, ExportedModule)
+    own_call = type(module).__call__ is not torch.nn.Module.__call__  # As ACT's policies have.
+    entry = module.__call__ if own_call else module.forward
+    signature = module.signature if exported else inspect.signature(entry)
+    parameters = signature.parameters.values()  # type: ignore[union-attr]
+    if any(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters):
+        return None
+    return {each.name: Port(required=each.default is each.empty) for each in parameters}
+
+
+def _own_reset(module: torch.nn.Module, warn: bool) -> Callable[[int], Any] | None:
+    reset = getattr(module, "reset", None)
+    if not callable(reset) or isinstance(reset, torch.nn.Module):  # A GRU's gate may be so named.
+        return None
+    if isinstance(reset, torch.ScriptMethod):
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        signature = inspect.Signature(
+            [
+                inspect.Parameter(a.name, kind, default=None if a.has_default_value() else empty)
+                for a in reset.schema.arguments[1:]  # type: ignore[attr-defined]
+            ]
+        )
+    else:
+        signature = inspect.signature(reset)
+    seeded = seeded_reset(reset, signature, follows_protocol=False)
+    if seeded is None and warn:
+        log.warning(
+            "The model's reset%s isn't called, as it can only be given `seed`. Its buffers and "
+            "attributes are still put back before each episode.",
+            signature,
+        )
+    return seeded
+
+
+class ExportedModule(torch.nn.Module):
+    """An exported program as an ordinary module: it has modes, and takes any input by name."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.graph = program.module()
+        self.signature = inspect.signature(self.graph.forward)
+        structure = program.call_spec.in_spec
+        self._keywords = list(structure.unflatten([None] * structure.num_leaves)[1])
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        named = self.signature.bind(*args, **kwargs).arguments
+        keywords = {name: named.pop(name) for name in self._keywords}
+        return self.graph(*named.values(), **keywords)
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Put back every device's generator afterwards, since `torch.manual_seed` seeds them all."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=list(gpus), device_type="cuda"))
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
+
+
+@contextmanager
+def keeping_settings() -> Iterator[None]:
+    """Put back torch's generators, thread count and grad mode."""
+    with keeping_generators(), ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        yield
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A tensor as an array on the host. bfloat16, which NumPy lacks, becomes float32."""
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.numpy(force=True)
+
+
+class EvalMode:
+    """The modules that have been put in eval mode, with the mode that each part had before."""
+
+    def __init__(self) -> None:
+        # Weak, as a policy may make a new module for each episode.
+        self._parts: weakref.WeakValueDictionary[int, torch.nn.Module]
+        self._parts = weakref.WeakValueDictionary()
+        self._was_training: dict[int, bool] = {}
+        self._switched: list[weakref.ref[torch.nn.Module]] = []
+
+    def apply(self, module: torch.nn.Module) -> None:
+        """Put a module in eval mode. Only once, so that a policy can switch it back on purpose."""
+        if id(module) in self._parts:
+            return
+        for part in module.modules():
+            # A frozen TorchScript module has no mode.
+            if id(part) not in self._parts and hasattr(part, "training"):
+                self._parts[id(part)], self._was_training[id(part)] = part, part.training
+        was_training = getattr(module, "training", False)
+        with suppress(NotImplementedError):  # An exported program's mode is fixed in its graph.
+            module.eval()
+            if was_training:
+                self._switched.append(weakref.ref(module))
+
+    def apply_within(self, holder: object) -> None:
+        """Apply to the modules among an object's attributes, collections and closures."""
+        level = [holder]
+        seen: set[int] = set()
+        for _ in range(_SEARCH_DEPTH):
+            fresh = {id(each): each for each in level if id(each) not in seen}
+            seen |= fresh.keys()
+            for each in fresh.values():
+                if issubclass(type(each), torch.nn.Module):
+                    self.apply(each)  # type: ignore[arg-type]
+            level = [inner for each in fresh.values() for inner in _held_by(each)]
+
+    @contextmanager
+    def catching_calls(self) -> Iterator[None]:
+        """Apply to any module that this thread calls, wherever it is kept and whenever made."""
+        thread = threading.get_ident()
+
+        def before_call(module: torch.nn.Module, _: Any) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+                self.apply(module)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(before_call):
+            yield
+
+    def restore(self) -> None:
+        """Give each part the mode that it had."""
+        for reference in reversed(self._switched):
+            if (module := reference()) is not None:
+                module.train()  # A module's own `train` may do more, such as unmerge LoRA weights.
+        for key, part in self._parts.items():
+            part.training = self._was_training[key]
+
+
+def _held_by(value: Any) -> list[Any]:
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(value) <= _LONGEST_SEARCHED else []
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if inspect.isfunction(value):
+        cells = gc.get_referents(*value.__closure__ or ())
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*cells, *used, value.__defaults__]
+    return list(getattr(value, "__dict__", {}).values())
+
+
+class ModuleState:
+    """A module's buffers, modes and plain attributes at one moment. Parameters aren't copied."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        for part in module.modules():
+            self._remember(vars(part))
+        self._buffers = list(module.buffers())
+
+    def _remember(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+            self._tensors[id(value)] = value, value.detach().clone()
+        elif isinstance(value, dict | list | deque | set) and id(value) not in self._containers:
+            content = dict(value) if isinstance(value, dict) else copy.copy(value)
+            self._containers[id(value)] = value, content
+            for inner in content.values() if isinstance(content, dict) else content:
+                self._remember(inner)
+
+    def restore(self) -> None:
+        """Put the state back in place, so that whatever else refers to it sees that too."""
+        for container, content in self._containers.values():
+            if _identities(container) != _identities(content):
+                container.clear()
+                refill = container.update if isinstance(content, dict | set) else container.extend
+                refill(content)
+        for tensor, value in self._tensors.values():
+            if not _same(tensor, value):  # Writing would upset a backward pass that is pending.
+                tensor.data = value.clone()
+
+    def buffers_changed(self) -> bool:
+        """Whether any of its tensors has been replaced or written to since."""
+        replaced = _identities(self._module.buffers()) != _identities(self._buffers)
+        return replaced or not all(_same(*pair) for pair in self._tensors.values())
+
+
+def _identities(container: Any) -> list[object]:
+    if isinstance(container, dict):
+        return [(key, id(value)) for key, value in container.items()]
+    return [id(value) for value in container]
+
+
+def _same(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    return tensor.shape == value.shape and torch.equal(tensor, value)

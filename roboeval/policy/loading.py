@@ -1,0 +1,62 @@
+"""Loading a checkpoint, a server or a live object as a `Model`, and describing a checkpoint."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError, ConfigError, NoFactoryError
+from roboeval.policy.base import Model
+from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.policy.formats.python import open_object
+from roboeval.user_code import keeping_search_path
+
+
+def open_policy(source: object, config: RolloutConfig) -> Model:
+    """The model of a `Checkpoint`, a `Server`, or a live module or policy. The caller closes it."""
+    if isinstance(source, Server):
+        try:
+            from roboeval.policy.formats.openpi import RemoteModel
+        except ImportError:
+            raise CheckpointError('A remote policy needs roboeval\'s "remote" extra.') from None
+        return RemoteModel(source.url, config)
+    if config.policy.prompt is not None:
+        raise ConfigError("policy.prompt is sent to a policy server, and this isn't one.")
+    if isinstance(source, Checkpoint):
+        source.check_downloaded()
+        return source.format.load(source, config)
+    return open_object(lambda: source, config, borrowed=True)
+
+
+@keeping_search_path()
+def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[str, Any]:
+    """What a checkpoint is, without running it. None stands for what only a run would show."""
+    facts: dict[str, Any] = {"path": checkpoint.reference, "sha256": checkpoint.sha256()}
+    try:
+        policy = open_policy(checkpoint, config.model_copy(update={"device": "cpu"}))
+    except NoFactoryError as bare:
+        unknown = dict.fromkeys(("inputs", "outputs", "horizon"))
+        return facts | {
+            "format": bare.format,
+            "parameters": bare.values,
+            **unknown,
+            "spec": bare.spec,
+        }
+    with closing(policy):
+        model, spec = policy.info, policy.spec
+        shapes = [
+            port.shape or ()
+            for name, port in model.outputs.items()
+            if "action" in name or len(model.outputs) == 1
+        ]
+        rows = (shape[1] if len(shape) == 3 else 1 for shape in shapes if len(shape) > 1)
+        inputs, outputs = policy.declared_ports()
+        return facts | {
+            "format": model.details.get("format", model.backend),
+            "parameters": policy.parameter_count(),
+            "inputs": {name: str(port) for name, port in inputs.items()} or None,
+            "outputs": {name: str(port) for name, port in outputs.items()} or None,
+            "horizon": spec.horizon or next(rows, None),
+            "spec": spec.model_dump(mode="json", exclude_defaults=True),
+        }
