@@ -22,12 +22,14 @@ FIXTURES = ROOT / "tests/fixtures/format1"
 VIDEO = "video-size video-fps video-quality"
 PARITY = "env config episodes max-steps atol rtol trust-checkpoint margin"
 RUNNING = "episodes camera env config seed max-steps stop-on-success out backend device"
+RUNNING += " suite task protocol"
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
         batch-size ray gpus-per-worker resume episode-timeout control-hz""",
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin",
     "report": "out success-reward embed-videos",
+    "suites": "protocol json",
     "list": "",
     "render": f"camera episode env overwrite {VIDEO}",
     "archive": "out no-video include-checkpoint older-than remove",
@@ -61,7 +63,7 @@ MEMBERS = {
     "Env": "spec reset step read render close",
     "Policy": "spec predict reset",
     "StepResult": "reward success terminated truncated",
-    "Run": "label step status manifest summary success_rate success_ci95 avg_reward",
+    "Run": "label step status manifest summary success_rate success_ci95 avg_reward tasks",
 }
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import roboeval
+from roboeval.config.suite import SuiteFile
 from roboeval.store.episode import Episode
 from roboeval.store.manifest import Manifest
 from roboeval.store.summary import RolloutSummary
@@ -14,6 +15,7 @@ MODELS = {
     "run": Manifest,
     "episode": Episode,
     "config": roboeval.RolloutConfig,
+    "suite": SuiteFile,
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ def same_success_signal(a: Run, b: Run) -> bool:
 
 def differing_tasks(runs: Sequence[Run]) -> dict[str, list[Any]]:
     """The tasks of each run, if other tools' files name different tasks or shares of them."""
-    tasks = [run.tasks for run in runs]
+    tasks = [Counter({name: each.episodes for name, each in run.tasks.items()}) for run in runs]
     shares = [{name: n / each.total() for name, n in each.items()} for each in tasks if each]
     if all(each == shares[0] for each in shares):
         return {}

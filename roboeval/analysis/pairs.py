@@ -121,7 +121,7 @@ def several_tasks(*runs: Run) -> bool:
 
 def seed_of(episode: Episode, by_task: bool) -> TaskSeed:
     """An episode's seed, with its task if `by_task`: a benchmark's tasks use the same seeds."""
-    return TaskSeed(getattr(episode, "task", "") if by_task else "", episode.seed)
+    return TaskSeed((episode.task or "") if by_task else "", episode.seed)
 
 
 def match(a: Run, b: Run) -> Match:
@@ -313,9 +313,14 @@ def _success_ends_episodes(run: Run) -> bool:
     if run.manifest is None:
         # LeRobot's environments end at success, and its files don't give an episode's length.
         return any(each.success and each.num_steps is None for each in run.episodes)
-    limit = run.manifest.config["max_steps"]
-    return run.manifest.config["stop_on_success"] or any(
-        each.success_at_end and (each.num_steps or limit) < limit for each in run.episodes
+    config, tasks = run.manifest.config, run.manifest.tasks
+
+    def ended_early(episode: Episode) -> bool:
+        limit = config["max_steps"] or tasks[str(episode.task)].max_steps
+        return bool((episode.num_steps or limit) < limit)
+
+    return config["stop_on_success"] or any(
+        each.success_at_end and ended_early(each) for each in run.episodes
     )
 
 

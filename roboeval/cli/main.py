@@ -34,6 +34,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "rollout": rollout.rollout_command,
+    "suites": rollout.suites_command,
     "compare": runs.compare_command,
     "report": runs.report_command,
     "list": runs.list_command,

@@ -12,6 +12,18 @@ Env = Annotated[
     str | None,
     Option(metavar="ID", help="demo-transfer, a Gymnasium id or file.py:Class."),
 ]
+Suite = Annotated[
+    list[str] | None,
+    Option(metavar="NAME_OR_FILE", help="A suite of tasks, in place of --env; repeat for more."),
+]
+Task = Annotated[
+    list[str] | None,
+    Option(metavar="NAME_OR_INDEX", help="One of its tasks; repeat for more. [default: all]"),
+]
+Protocol = Annotated[
+    str | None,
+    Option(metavar="lerobot|openpi", help="How to run a built-in suite. [default: lerobot]"),
+]
 Backend = Annotated[
     str | None, Option(metavar="torch|onnx", help="Which format of the checkpoint to run.")
 ]
@@ -48,7 +60,9 @@ Threads = Annotated[
     int | None, Option(metavar="N", help="For each worker. [default: its share of the cores]")
 ]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")]
-Seed = Annotated[int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0]")]
+Seed = Annotated[
+    int | None, Option(metavar="N", help="Episode i gets seed + i. [default: 0 or a suite's]")
+]
 StopOnSuccess = Annotated[
     bool | None,
     Option("--stop-on-success/--no-stop-on-success", help="End an episode at its first success."),

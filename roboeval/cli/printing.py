@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
-from tabulate import tabulate
+from tabulate import SEPARATING_LINE, tabulate
 from tqdm import tqdm
 
 from roboeval.analysis.tables import mean_ms, verdicts
-from roboeval.errors import first_line, percent_range, printable
-from roboeval.store.manifest import Latency
+from roboeval.config.policy import PolicySpec
+from roboeval.config.suite import SuiteProtocol, Task
+from roboeval.errors import counted, first_line, percent_range, printable
+from roboeval.store.manifest import Latency, Manifest
 from roboeval.store.run import Run, size_of
 from roboeval.store.score import Score, describe_rule
 from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
 
 if TYPE_CHECKING:  # A rollout doesn't wait for scipy.
     from roboeval.export.results import ClosedLoop, Export, OutputError, Parity, Side
+    from roboeval.sim.suite import BuiltInSuite
     from roboeval.sweep.grid import Cell
     from roboeval.sweep.race import Outcome
     from roboeval.sweep.sweep import Sweep
@@ -32,17 +36,111 @@ def describe_run(run: Run) -> str:
     config, provenance = manifest.config, manifest.provenance
     facts = {
         "checkpoint": f"{manifest.checkpoint.label} ({short_path(config['ckpt'])})",
-        "task": f"{config['env']}, up to {config['max_steps']} steps at {manifest.control_hz:g} Hz",
+        "suite" if manifest.is_suite else "task": _tasks(manifest),
+        "protocol": _protocols(manifest),
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
         "latency": _latency(run, config),
-        "success": _success(run.score, config["success_rule"]),
+        "success": _success(run, config["success_rule"]),
         "not ok": run.score.faults,
         "reward": _reward(summary),
     }
     phases = _phase_table(summary.timing_summary) + _percentiles(manifest.forward_step_ms)
     lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
-    return f"{lines}\n\n{phases}\n\nfolder      {short_path(run.path)}"
+    parts = (lines, _task_table(run), phases, f"folder      {short_path(run.path)}")
+    return "\n\n".join(filter(None, parts))
+
+
+def _tasks(manifest: Manifest) -> str:
+    tasks = manifest.tasks.values()
+    limits, rates = _span(t.max_steps or 0 for t in tasks), _span(t.control_hz for t in tasks)
+    what = manifest.config["env"]
+    if manifest.is_suite:
+        each = counted(manifest.config["episodes"], "episode")
+        what = f"{printable(manifest.task)}, {counted(len(tasks), 'task')} of {each}"
+    return f"{what}, up to {limits} steps at {rates} Hz"
+
+
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    low, high = ordered[0], ordered[-1]
+    return f"{low:.7g}" if low == high else f"{low:.7g} to {high:.7g}"
+
+
+def _protocols(manifest: Manifest) -> str:
+    protocols = dict.fromkeys(task.protocol for task in manifest.tasks.values() if task.protocol)
+    inputs = PolicySpec(**manifest.config["policy"]).inputs.values()
+    sizes = dict.fromkeys(part.size for each in inputs for part in each.parts if part.size)
+    drawn = ", ".join(f"{width}x{height}" for width, height in sizes)
+    seeds = f"seeds from {manifest.config['seed']}" + (f", frames of {drawn}" if drawn else "")
+    return "; ".join(f"{each.name}, {_starts(each)}, {seeds}" for each in protocols)
+
+
+def _starts(protocol: SuiteProtocol) -> str:
+    waiting = f" and {protocol.wait_steps} waiting steps" if protocol.wait_steps else ""
+    return protocol.starts + waiting
+
+
+def _task_table(run: Run) -> str:
+    """A row for each task, then for each group, then for each suite and all of them together."""
+    if run.manifest is None or not run.manifest.is_suite:
+        return ""
+    tasks, rows = run.manifest.tasks, []
+    for name, score in run.tasks.items():
+        rows.append(_score_row(name, score) | {"group": printable(tasks[name].group or "")})
+    totals = {f"group {name}": score for name, score in run.groups.items()}
+    totals |= {f"suite {name}": score for name, score in run.suites.items()}
+    if len(run.suites) > 1:
+        totals["all tasks"] = run.score
+    rows += [_score_row(name, score) for name, score in totals.items()]
+    columns = [key for key in rows[0] if any(row.get(key) for row in rows)] if rows else []
+    cells = [[row.get(key, "") for key in columns] for row in rows]
+    cells.insert(len(run.tasks), SEPARATING_LINE)  # type: ignore[arg-type]
+    return tabulate(cells, columns, disable_numparse=True)
+
+
+def _score_row(name: str, score: Score) -> dict[str, str]:
+    known = score.success_rate is not None
+    return {
+        "task": printable(name),
+        "successes": f"{score.successes if known else '?'}/{score.episodes}",
+        "rate": f"{score.success_rate:.1%}" if known else "-",
+        "95% interval": percent_range(score.success_ci95) if score.success_ci95 else "-",
+        "not ok": score.faults,
+    }
+
+
+def describe_suites(suites: Mapping[str, BuiltInSuite]) -> str:
+    """The built-in suites as a table."""
+    rows = [[name, each.size, each.benchmark, each.about] for name, each in suites.items()]
+    return tabulate(rows, ["suite", "tasks", "extra", ""])
+
+
+def describe_tasks(tasks: Sequence[Task]) -> str:
+    """One suite's tasks as a table, after its protocol if it has one."""
+    columns: dict[str, Sequence[object]] = {
+        "index": [task.index for task in tasks],
+        "task": [task.name for task in tasks],
+        "group": [task.group for task in tasks],
+        "steps": [task.max_steps for task in tasks],
+        "starts": [task.starts for task in tasks],
+        "instruction": [task.instruction for task in tasks],
+    }
+    shown = {
+        name: ["" if cell is None else printable(str(cell)) for cell in cells]
+        for name, cells in columns.items()
+        if any(cell is not None for cell in cells)
+    }
+    table = tabulate(shown, "keys", disable_numparse=True)
+    if (protocol := tasks[0].protocol) is None:
+        return table
+    width, height = protocol.image_size
+    return (
+        f"protocol  {protocol.name}\n"
+        f"starts    {_starts(protocol)}\n"
+        f"seeds     one for each episode, from {protocol.first_seed}\n"
+        f"frames    {width}x{height}, {protocol.orientation}\n\n{table}"
+    )
 
 
 def short_path(path: str | Path) -> str:
@@ -77,9 +175,10 @@ def size_text(size: int) -> str:
     return str(tqdm.format_sizeof(size, "B"))
 
 
-def _success(score: Score, rule: str) -> str:
+def _success(run: Run, rule: str) -> str:
+    score = run.score
     if score.success_rate is None:
-        return "unknown: the environment gives no success signal"
+        return f"unknown: {'a task' if run.tasks else 'the environment'} gives no success signal"
     interval = "no interval, as the episodes are identical"
     if score.success_ci95:
         interval = f"95% interval {percent_range(score.success_ci95)}"
@@ -159,7 +258,7 @@ def describe_runs(runs: list[Run]) -> str:
 
 def _list_row(run: Run) -> dict[str, str]:
     config, done = run.manifest.config if run.manifest else {}, len(run.episodes)
-    planned, not_ok = config.get("episodes", done), run.score.not_ok
+    planned, not_ok = run.manifest.planned_episodes if run.manifest else done, run.score.not_ok
     step_ms = run.timing.all_steps_ms.loop_total.mean if run.timing else None
     rule = " (final)" if config.get("success_rule") == "final" else ""
     return {

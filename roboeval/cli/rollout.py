@@ -14,12 +14,15 @@ def rollout_command(
     ckpt: Annotated[
         str | None, Option(metavar="NAME_OR_PATH", help="A path, or a name under runs/.")
     ] = None,
-    episodes: Annotated[int | None, Option(metavar="N", help="[default: 5]")] = None,
+    episodes: Annotated[int | None, Option(metavar="N", help="For each task. [default: 5]")] = None,
     camera: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="A camera to record; repeat for more. [default: the first]"),
     ] = None,
     env: shared.Env = None,
+    suite: shared.Suite = None,
+    task: shared.Task = None,
+    protocol: shared.Protocol = None,
     config: shared.Config = None,
     seed: shared.Seed = None,
     max_steps: shared.MaxSteps = None,
@@ -93,6 +96,33 @@ def rollout_command(
     run = rollout(config=config, **options)
     print(describe_run(run))
     raise Exit(run.score.not_ok > 0)
+
+
+def suites_command(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME_OR_FILE]", help="A suite whose tasks to show.")
+    ] = None,
+    protocol: shared.Protocol = None,
+    json: shared.Json = False,
+) -> None:
+    """List the built-in suites, or the tasks of one with their text, limits and protocol.
+
+    \b
+    Example:
+      roboeval suites metaworld_mt10
+    """
+    from pydantic_core import to_json
+
+    from roboeval.cli.printing import describe_suites, describe_tasks
+    from roboeval.sim.suite import SUITES, load_suite
+
+    if name is None:
+        listing = [{"name": name, **suite._asdict()} for name, suite in SUITES.items()]
+        print(to_json(listing, indent=2).decode() if json else describe_suites(SUITES))
+    else:
+        tasks = load_suite(name, protocol)
+        facts = {"name": tasks[0].suite, "protocol": tasks[0].protocol, "tasks": tasks}
+        print(to_json(facts, indent=2).decode() if json else describe_tasks(tasks))
 
 
 def render_command(

@@ -42,6 +42,9 @@ def sweep_command(
         list[str] | None, Option(metavar="NAME", help="A camera to record. [default: none]")
     ] = None,
     env: shared.Env = None,
+    suite: shared.Suite = None,
+    task: shared.Task = None,
+    protocol: shared.Protocol = None,
     config: shared.Config = None,
     seed: shared.Seed = None,
     max_steps: shared.MaxSteps = None,

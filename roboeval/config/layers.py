@@ -39,6 +39,19 @@ def merged(*layers: Mapping[str, Any]) -> Layer:
     return result
 
 
+def laid_over(below: Layer, above: Layer) -> Layer:
+    """Merge two layers of options. A suite above replaces an environment below, and the reverse."""
+    replaced: tuple[str, ...] = ()
+    if above.get("suite") and tuple(above["suite"]) != tuple(below.get("suite", ())):
+        if below.get("suite"):
+            replaced = ("env", "task")
+        elif below.get("env"):
+            replaced = ("env", "env_kwargs")
+    elif above.get("env") and not above.get("suite"):
+        replaced = ("suite", "task", "protocol")
+    return merged({key: value for key, value in below.items() if key not in replaced}, above)
+
+
 def flattened(nested: Mapping[str, Any], prefix: str = "") -> Layer:
     """A nested mapping as a flat one, with dotted keys."""
     flat: Layer = {}
@@ -71,13 +84,17 @@ def _read_layer(path: Path) -> Layer:
     folder = path.absolute().parent
     layer = _as_layer(data, str(path), folder)
     keywords = {**layer.get("env_kwargs", {}), **layer.get("policy", {}).get("factory_kwargs", {})}
-    for key, value in keywords.items():
-        # These have no declared type, so there is no telling whether text was meant.
-        if isinstance(value, str) and _NUMBER_OR_BOOL.fullmatch(value):
-            log.warning("%s: %s is in quotes, so it is passed on as the text %r.", path, key, value)
+    warn_of_quoted_values(keywords, path)
     if layer.get("ckpt") and os.path.exists(folder / layer["ckpt"]):
         layer["ckpt"] = str(folder / layer["ckpt"])
     return layer
+
+
+def warn_of_quoted_values(keywords: Mapping[str, Any], file: Path) -> None:
+    """Warn of arguments such as `"0.5"`, which have no declared type to say what was meant."""
+    for key, value in keywords.items():
+        if isinstance(value, str) and _NUMBER_OR_BOOL.fullmatch(value):
+            log.warning("%s: %s is in quotes, so it is passed on as the text %r.", file, key, value)
 
 
 def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
@@ -92,15 +109,23 @@ def _anchor_paths(layer: Layer, folder: Path) -> None:
     for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
         if section.get(key):
             section[key] = anchored(section[key], folder)
+    if layer.get("suite"):
+        layer["suite"] = tuple(_anchored_suite(name, folder) for name in layer["suite"])
     if policy.get("statistics") and (folder / policy["statistics"]).is_file():
         policy["statistics"] = str(folder / policy["statistics"])  # Else it is beside the weights.
+
+
+def _anchored_suite(name: str, folder: Path) -> str:
+    path = Path(name).expanduser()
+    return os.path.abspath(folder / path) if path.suffix or len(path.parts) > 1 else name
 
 
 def _add_implied_keys(layer: Layer) -> None:
     """What one key implies for another must win over the layers below, as the key itself does."""
     policy = layer.get("policy", {})
     for key in ("env", "action_steps", "ensemble_decay"):
-        if policy.get(key) is not None and layer.get(key) is None:
+        replaced = key == "env" and layer.get("suite")
+        if policy.get(key) is not None and layer.get(key) is None and not replaced:
             layer[key] = policy[key]
     for key, opposite in (("deterministic", "stochastic"), ("stochastic", "deterministic")):
         if layer.get(key):

@@ -41,12 +41,20 @@ class RolloutConfig(Frozen):
     env: OfTask[str | None] = None
     """`demo-transfer`, a Gymnasium id or `file.py:Class`. The policy spec's if not given."""
     env_kwargs: OfTask[Keywords] = {}
+    """With a suite, they are laid over each task's own."""
+    suite: OfTask[Names] = ()
+    """Built-in suites or YAML files, whose tasks take the place of `env`."""
+    task: OfTask[Names] = ()
+    """Names or indices of the suites' tasks. All of them if not given."""
+    protocol: OfTask[str | None] = None
+    """The published way to run a built-in suite. Its default one if not given."""
     policy: OfPolicy[PolicySpec] = Field(default_factory=PolicySpec)
     """Laid over the spec inside the checkpoint, key by key."""
 
     episodes: Execution[Annotated[Count, Field(le=MAX_EPISODES)]] = 5
+    """For each task."""
     seed: OfStarts[Annotated[Integer, Field(ge=0, le=2**32 - 1 - MAX_EPISODES)]] = 0
-    """Episode i gets `seed + i`."""
+    """A task's episode i gets `seed + i`. A built-in suite's protocol has its own default."""
     max_steps: OfTask[Annotated[Count, Field(le=MAX_STEPS)] | None] = None
     action_steps: OfConditions[Count | None] = None
     """k: steps between model calls."""
@@ -123,10 +131,17 @@ class RolloutConfig(Frozen):
             raise ValueError(f"'{device}' isn't a device. Use auto, cpu, cuda, cuda:N or mps.")
         return device
 
-    @field_validator("camera")
+    @field_validator("suite", mode="before")
     @classmethod
-    def _each_camera_once(cls, cameras: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(cameras))
+    def _paths_as_text(cls, suites: Any) -> Any:
+        if isinstance(suites, list | tuple):
+            return [str(each) if isinstance(each, Path) else each for each in suites]
+        return str(suites) if isinstance(suites, Path) else suites
+
+    @field_validator("camera", "suite", "task")
+    @classmethod
+    def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(names))
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, chdir, contextmanager
 
 import numpy as np
 
+from roboeval.config.suite import Task
 from roboeval.engine.plan import TaskPlan, Trial
 from roboeval.errors import ConfigError, RoboevalError
 from roboeval.policy.inputs import View
@@ -19,7 +20,6 @@ from roboeval.sim.env import Env, StepResult
 from roboeval.sim.loading import check_frames, make_env
 from roboeval.sim.mujoco import gl
 from roboeval.sim.mujoco.simulation import model_hash, reset_env, start_hash
-from roboeval.sim.suite import Task
 from roboeval.user_code import keeping_search_path, users_code
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ class Environments:
 
     Attributes:
         views: The cameras and sizes that the policy reads.
-        model_hashes: That of each task's MuJoCo model, as it was last opened here.
+        model_hashes: That of each task's MuJoCo model, as it was last opened here. A built-in
+            task has none, since its `source_hash` identifies it.
     """
 
     def __init__(self) -> None:
@@ -47,7 +48,7 @@ class Environments:
             self._close(self._idle.pop(0)[1])
         env = make_env(task.env, task.env_kwargs)
         self._open.append(env)
-        self.model_hashes[task.name] = model_hash(env)
+        self.model_hashes[task.name] = None if task.source_hash else model_hash(env)
         return env
 
     def put_back(self, task: Task, env: Env) -> None:
@@ -105,7 +106,7 @@ def _close(env: Env) -> None:
 
 def start_trial(env: Env, trial: Trial) -> StepResult:
     """Reset an environment to a trial's start."""
-    return reset_env(env, trial.seed)
+    return reset_env(env, trial.seed, trial.start)
 
 
 def hash_of_start(env: Env, in_pixels: bool) -> str:

@@ -23,9 +23,17 @@ from roboeval.store import layout
 from roboeval.store.files import write_record
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.layout import writing
-from roboeval.store.manifest import Manifest, Provenance, RunStatus, read_manifest
+from roboeval.store.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    Provenance,
+    RunStatus,
+    TaskRecord,
+    read_manifest,
+)
 from roboeval.store.run import Run, conclude
 from roboeval.store.score import Score, score_warnings
+from roboeval.user_code import code_hashes
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +70,8 @@ class RunFolder:
         if theirs is None:
             return
         ours = self.manifest.provenance
-        if ours.model_hash not in (None, theirs.model_hash):
+        same_version = ours.packages.get("mujoco") == theirs.packages.get("mujoco")
+        if ours.model_hash not in (None, theirs.model_hash) or not same_version:
             self.warn("The nodes' MuJoCo model or version isn't this machine's.")
         own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
         unknown = {} if ours.model_hash else {"model_hash": None}
@@ -85,8 +94,7 @@ class RunFolder:
     def conclude(self, status: RunStatus) -> None:
         """Summarise the episodes that are on disk."""
         self._update(status=status)
-        first_camera = next(iter(self.manifest.config["camera"]), None)
-        self.run = conclude(self.path, self.manifest, first_camera)
+        self.run = conclude(self.path, self.manifest)
 
     def _add_times(self, seconds: Mapping[str, float]) -> None:
         totals = Counter(self.manifest.wall_time_s)
@@ -135,6 +143,7 @@ def new_manifest(prepared: Prepared) -> Manifest:
     plan = prepared.plan
     beside_loop = {"other_workers": plan.workers - 1, "video_workers": video_workers(plan)}
     manifest = Manifest(
+        format_version=FORMAT_VERSION if len(plan.tasks) > 1 else 1,
         status="running",
         started_at=datetime.now().astimezone(),
         checkpoint=plan.checkpoint,
@@ -144,10 +153,28 @@ def new_manifest(prepared: Prepared) -> Manifest:
         timing_method="batched" if plan.config.batch_size > 1 else "on-demand",
         raced=plan.request.raced,
         score=Score.of([]),
+        tasks=_task_records(plan),
         wall_time_s=dict(prepared.seconds),
         warnings=list(prepared.warnings),
     )
     return _fingerprinted(manifest)
+
+
+def _task_records(plan: Plan) -> dict[str, TaskRecord]:
+    code = {env: code_hashes({"env": env}) for env in {each.task.env for each in plan.tasks}}
+    return {
+        each.task.name: TaskRecord(
+            **each.task.model_dump(exclude={"max_steps"}),
+            max_steps=each.max_steps,
+            control_hz=each.spec.control_hz,
+            hold=each.hold,
+            cameras=each.cameras,
+            model_hash=each.model_hash,
+            code_sha256=code[each.task.env],
+            score=Score.of([]),
+        )
+        for each in plan.tasks
+    }
 
 
 def _fingerprinted(manifest: Manifest) -> Manifest:
@@ -159,6 +186,8 @@ def _create(plan: Plan, manifest: Manifest) -> Path:
     if plan.config.out:
         return layout.create_folder(home / plan.config.out, exact=True)
     label, cameras = plan.checkpoint.label.removeprefix("demo:"), plan.tasks[0].cameras
+    if manifest.is_suite:
+        label = f"{label}-{manifest.task}"
     name = layout.run_name(label, cameras, plan.config.episodes, manifest.started_at)
     return layout.create_folder(
         home / results_folder(plan.request.source, home) / name, exact=False

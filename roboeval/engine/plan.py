@@ -15,9 +15,9 @@ import numpy as np
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.request import Request
 from roboeval.sim.control import HoldKind
-from roboeval.sim.suite import Task
 from roboeval.store.manifest import CheckpointRecord
 
 
@@ -27,17 +27,19 @@ class Trial(NamedTuple):
     Args:
         number: The episode's index in the run, which names its folder.
         task: The position of its task among the run's.
+        start: The stored start to begin from, if the task has such.
     """
 
     number: int
     task: int
     seed: int
+    start: int | None = None
 
 
 def trial_at(index: int, tasks: Sequence[Task], first_seed: int) -> Trial:
     """The trial of a run's episode. Episodes go in rounds over the tasks, a seed for each round."""
     repetition, task = divmod(index, len(tasks))
-    return Trial(index, task, first_seed + repetition)
+    return Trial(index, task, first_seed + repetition, repetition if tasks[task].starts else None)
 
 
 @dataclass(frozen=True)
@@ -116,13 +118,7 @@ class Plan:
 
     def as_config(self) -> RolloutConfig:
         """The config that repeats this run, whatever the defaults are on another day."""
-        [only] = self.tasks
-        settled = {
-            "env": only.task.env,
-            "max_steps": only.max_steps,
-            "control_hz": only.spec.control_hz,
-            "hold": only.hold,
-            "camera": only.cameras,
+        settled: dict[str, object] = {
             "policy": self.spec,
             "deterministic": self.spec.action.deterministic is True,
             "stochastic": self.spec.action.deterministic is False,
@@ -132,6 +128,18 @@ class Plan:
             "workers": self.workers,
             "threads": self.threads,
         }
+        first = self.tasks[0]
+        if len(self.tasks) == 1:  # Several tasks each have their own, in `run.json`'s `tasks`.
+            settled |= {
+                "env": first.task.env,
+                "max_steps": first.max_steps,
+                "control_hz": first.spec.control_hz,
+                "hold": first.hold,
+            }
+        if all(each.cameras == first.cameras for each in self.tasks):
+            settled["camera"] = first.cameras
+        if len(names := {t.task.protocol.name for t in self.tasks if t.task.protocol}) == 1:
+            settled["protocol"] = names.pop()
         return self.config.model_copy(update=settled)
 
 

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.environments import Environments, leaving_as_found
 from roboeval.engine.evaluator import Evaluator, serve
 from roboeval.engine.plan import Plan, TaskPlan
@@ -27,7 +28,7 @@ from roboeval.engine.request import Request
 from roboeval.engine.schedule import delay_in_steps
 from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
 from roboeval.engine.workers.resources import capped, counts_for
-from roboeval.errors import CheckpointError, ConfigError, suggest
+from roboeval.errors import CheckpointError, ConfigError, RoboevalError, suggest
 from roboeval.policy.base import Call, Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
@@ -38,7 +39,7 @@ from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
 from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.sim.perturb import check_perturbation
-from roboeval.sim.suite import Task, tasks_of
+from roboeval.sim.suite import benchmark_of, check_benchmarks, plain_task
 from roboeval.sim.video import ffmpeg_path
 from roboeval.store import layout
 from roboeval.store.manifest import CheckpointRecord, Provenance
@@ -98,32 +99,20 @@ def _plan_and_load(
     held.enter_context(leaving_as_found())
     held.enter_context(capped(threads))
 
+    check_benchmarks(request.tasks, config.max_steps)
     code = source_hashes(config.ckpt, config.policy.factory)
     with _hashing(request.source) as checkpoint:
         if model is None:  # A cluster's GPUs aren't this machine's.
             here = {"threads": threads, "device": "cpu" if config.ray else config.device}
             model = open_policy(request.source, config.model_copy(update=here))
             held.callback(model.close)
-    tasks = tasks_of(config, model.spec.env)
+    tasks = request.tasks or (plain_task(config, model.spec.env),)
     code = source_hashes(model.spec.factory, *(task.env for task in tasks)) | code
 
     envs = held.enter_context(closing(Environments()))
-    first, task_plans = None, []
-    for position, task in enumerate(tasks):
-        env, facts = open_and_examine(envs, task, reads_cameras=bool(model.spec.cameras))
-        check_cameras(config.recorded_cameras, env.spec)
-        spec = _fitted_inputs(first.spec if first else model.spec, model, env.spec)
-        envs.views = views_of(spec)
-        check_frames(env, envs.views)
-        trials = first_trials(tasks, position, config)
-        tried = warm_up(model, spec, env, trials, config.batch_size, first)
-        if first is None:
-            first = tried
-            action_steps, decay = _chunk_settings(config, first.spec, env.spec)
-            latency_ms = _latency_ms(config, model, first)
-        plan = _task_plan(task, env, tried, config, latency_ms)
-        task_plans.append(dataclasses.replace(plan, **facts._asdict()))
-        envs.put_back(task, env)
+    survey = _Survey(model, config, envs, tasks)
+    task_plans = tuple(survey.plan_of(position) for position in range(len(tasks)))
+    first = survey.first
     assert first is not None
 
     check_code(code)
@@ -136,15 +125,67 @@ def _plan_and_load(
         checkpoint=checkpoint,
         code=code,
         spec=first.spec,
-        tasks=tuple(task_plans),
-        action_steps=action_steps,
-        latency_ms=latency_ms,
-        ensemble_decay=decay,
+        tasks=task_plans,
+        action_steps=survey.action_steps,
+        latency_ms=survey.latency_ms,
+        ensemble_decay=survey.ensemble_decay,
         workers=counts_for(config, cores, config.episodes * len(tasks)).workers,
         threads=threads,
         device=device,
     )
     return Evaluator(run_plan, model, envs, held), first.seconds
+
+
+class _Survey:
+    """Tries a model on each task in turn, with one environment open at a time.
+
+    Attributes:
+        first: The warm-up on the first task, which settles the options below for all.
+    """
+
+    action_steps: int
+    ensemble_decay: float | None
+    latency_ms: float
+
+    def __init__(
+        self, model: Model, config: RolloutConfig, envs: Environments, tasks: Sequence[Task]
+    ) -> None:
+        self._model, self._config, self._envs, self._tasks = model, config, envs, tasks
+        self._of_benchmark: dict[str, TaskPlan] = {}
+        self.first: WarmUp | None = None
+
+    def plan_of(self, position: int) -> TaskPlan:
+        """The plan of one task. Where a benchmark's tasks are all alike, only one is opened."""
+        task = self._tasks[position]
+        if task.protocol and (alike := self._of_benchmark.get(task.env)):
+            max_steps = _step_limit(self._config, task, alike.spec)
+            return dataclasses.replace(alike, task=task, max_steps=max_steps)
+        try:
+            plan = self._try(position)
+        except RoboevalError as error:
+            if task.suite:
+                error.args = (f"In the task {task.name}: {error}",)
+            raise
+        if task.protocol and (benchmark := benchmark_of(task.env)) and benchmark.same_spec:
+            self._of_benchmark[task.env] = plan
+        return plan
+
+    def _try(self, position: int) -> TaskPlan:
+        model, config, envs, task = self._model, self._config, self._envs, self._tasks[position]
+        env, identity = open_and_examine(envs, task, reads_cameras=bool(model.spec.cameras))
+        check_cameras(config.recorded_cameras, env.spec)
+        spec = _fitted_inputs(self.first.spec if self.first else model.spec, model, env.spec)
+        envs.views = views_of(spec)
+        check_frames(env, envs.views)
+        trials = first_trials(self._tasks, position, config)
+        tried = warm_up(model, spec, env, task, trials, config.batch_size, self.first)
+        if self.first is None:
+            self.first = tried
+            self.action_steps, self.ensemble_decay = _chunk_settings(config, tried.spec, env.spec)
+            self.latency_ms = _latency_ms(config, model, tried)
+        plan = _task_plan(task, env, tried, config, self.latency_ms)
+        envs.put_back(task, env)
+        return dataclasses.replace(plan, **identity._asdict())
 
 
 def load_planned(plan: Plan, task: int) -> Evaluator:
@@ -163,7 +204,7 @@ def load_planned(plan: Plan, task: int) -> Evaluator:
         trials = first_trials([each.task for each in plan.tasks], task, plan.config)
         check_code(plan.code)
         with envs.borrowed(plan.tasks[task]) as env:
-            warm_up(model, plan.spec, env, trials, plan.config.batch_size)
+            warm_up(model, plan.spec, env, plan.tasks[task].task, trials, plan.config.batch_size)
         check_code(plan.code)
         return Evaluator(plan, model, envs, held.pop_all())
 
@@ -252,9 +293,7 @@ def _task_plan(
     rate = control_rate(env, tried.step_length, config.control_hz)
     spec = env.spec.model_copy(update={"control_hz": rate})
     raise_any(rate_mismatches(tried.spec, spec))
-    max_steps = config.max_steps or spec.max_steps
-    if max_steps is None:
-        raise ConfigError("The environment has no step limit. Give one with --max-steps.")
+    max_steps = _step_limit(config, task, spec)
     delay, hold = delay_in_steps(latency_ms, rate), config.hold or spec.hold
     if delay and hold is None:
         raise ConfigError(
@@ -282,6 +321,13 @@ def _task_plan(
         replayable=isinstance(env, Replayable),
         drawn_by_us=simulation_of(env) is not None,
     )
+
+
+def _step_limit(config: RolloutConfig, task: Task, env: EnvSpec) -> int:
+    max_steps = config.max_steps or task.max_steps or env.max_steps
+    if max_steps is None:
+        raise ConfigError("The environment has no step limit. Give one with --max-steps.")
+    return max_steps
 
 
 def _cameras_to_record(env: Env, config: RolloutConfig) -> tuple[str, ...]:

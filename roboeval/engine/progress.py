@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from roboeval.errors import storable
+from roboeval.errors import printable, storable
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 class Progress:
     """A bar on a terminal, and everywhere a line for each episode."""
 
-    def __init__(self, episodes: int, videos: int) -> None:
+    def __init__(self, episodes: int, videos: int, names_tasks: bool = False) -> None:
+        self._names_tasks = names_tasks
         self._episodes = tqdm(total=episodes, desc="episodes", disable=None, leave=False)
         self._videos = tqdm(
             total=videos, desc="videos", disable=None if videos else True, leave=False
@@ -31,8 +32,9 @@ class Progress:
 
     def episode_done(self, episode: Episode) -> None:
         outcome = {True: "success", False: "failure", None: "done"}[episode.success]
+        task = f"{printable(str(episode.task))}  " if self._names_tasks else ""
         line = (
-            f"{layout.episode_name(episode.index)}  seed {episode.seed}  "
+            f"{layout.episode_name(episode.index)}  {task}seed {episode.seed}  "
             f"{outcome if episode.status == 'ok' else episode.status}  "
             f"reward {episode.reward:.6g}  {episode.num_steps} steps"
         )

@@ -19,6 +19,7 @@ from roboeval.user_code import code_hashes
 _PACKAGES = (
     *("roboeval", "mujoco", "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
     *("imageio-ffmpeg", "gymnasium", "gymnasium-robotics", "gym-aloha", "lerobot"),
+    *("hf-libero", "metaworld", "robosuite"),
 )
 
 
@@ -29,10 +30,13 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
     draws = any(task.drawn_by_us and (task.cameras or plan.spec.cameras) for task in plan.tasks)
     named = {"ckpt": plan.config.ckpt, "env": first.task.env, "policy.factory": plan.spec.factory}
     on_node = evaluator.envs.model_hashes.get(first.task.name) if plan.config.ray else None
+    model_hash = first.model_hash or on_node
+    if plan.config.suite:  # Each task has its own.
+        model_hash = named["env"] = None
     return Provenance(
         command=[storable(word) for word in sys.argv],
         git_commit=_git_commit(plan.request.home),
-        model_hash=first.model_hash or on_node,
+        model_hash=model_hash,
         code_sha256=code_hashes(named),
         packages=_versions(),
         platform=platform.platform(terse=True),

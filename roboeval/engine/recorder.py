@@ -29,7 +29,7 @@ from roboeval.store.episode import Episode, Status, write_episode, write_first_f
 from roboeval.store.summary import PHASES
 
 _EPISODES_WITH_FRAMES = 3
-"""The first of a run keep their policy's first frames, for `compare` to check."""
+"""The first of a run, and of each task, keep their policy's first frames for `compare`."""
 _LARGEST_REWARD = 1e100
 """Sums and variances of larger ones overflow."""
 _STATUSES: dict[type[BaseException], Status] = {
@@ -49,6 +49,8 @@ class Recorder:
     def __init__(self, plan: Plan, trial: Trial, *after_step: Callable[[], None]) -> None:
         self._trial, self._task = trial, plan.tasks[trial.task]
         self._success_rule = plan.config.success_rule
+        self._keeps_frames = trial.number < max(_EPISODES_WITH_FRAMES, len(plan.tasks))
+        self.instruction = self._task.task.instruction
         self.start_hash: str | None = None
         self.success_at_reset: bool | None = None
         self.first_frames: Frames = {}
@@ -107,7 +109,7 @@ class Recorder:
         motion = smoothness(trajectory["action"][:, : env.action_dim], boundaries, env.control_hz)
         episode = self._outcome(trajectory, failure).model_copy(update=motion)
         times_ms = 1000 * np.array(self._times).reshape(-1, len(PHASES))
-        if self.first_frames and self._trial.number < _EPISODES_WITH_FRAMES:
+        if self.first_frames and self._keeps_frames:
             frames = {f"{name} {w}x{h}": v for (name, (w, h)), v in self.first_frames.items()}
             write_first_frames(folder, frames)
         write_episode(folder, episode, states | trajectory, times_ms)
@@ -123,7 +125,10 @@ class Recorder:
         identity = hashlib.sha256(f"{self.start_hash}".encode() + course).hexdigest()[:16]
         return Episode(
             index=self._trial.number,
+            task=self._task.task.name,
             seed=self._trial.seed,
+            start=self._trial.start,
+            instruction=self.instruction,
             status=status,
             num_steps=len(self._rewards),
             success=success if has_signal else None,

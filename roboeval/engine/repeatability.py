@@ -63,7 +63,8 @@ def openings(plan: Plan, run_folder: Path, episodes: Sequence[Episode]) -> Itera
     trials = [trial for trial in plan.trials() if trial.number in ended_well]
     checked = set()
     for task, own in itertools.groupby(trials, key=lambda trial: trial.task):
-        if (env := plan.tasks[task].task.env) not in checked:
+        # roboeval's own tests hold the built-in tasks to this, and their resets take seconds.
+        if (env := plan.tasks[task].task.env) not in checked and not plan.tasks[task].task.protocol:
             checked.add(env)
             first_two = itertools.islice(own, 2)
             yield [_opening(plan, run_folder, each, ended_well[each.number]) for each in first_two]

@@ -12,12 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from roboeval.config.base import validated
-from roboeval.config.layers import ConfigSource, Layer, layer_from, merged, training_run_config
+from roboeval.config.layers import (
+    ConfigSource,
+    Layer,
+    laid_over,
+    layer_from,
+    merged,
+    training_run_config,
+)
 from roboeval.config.rollout import RUNS, RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.progress import collected_warnings
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
 from roboeval.policy.lookup import find_checkpoint
+from roboeval.sim.suite import check_episodes, chosen_tasks, first_seed, with_arguments
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import Manifest, read_manifest
@@ -32,6 +41,7 @@ class Request:
 
     Args:
         source: A Checkpoint, a Server, or a live module or policy.
+        tasks: Those of its suites. Empty for a plain environment, which the policy may name.
         raced: Whether a race decides when the run stops.
         home: The working folder at the time. The user's code may change to another.
         warnings: Those given while the checkpoint and the config were found.
@@ -39,6 +49,7 @@ class Request:
 
     source: object
     config: RolloutConfig
+    tasks: tuple[Task, ...] = ()
     raced: bool = False
     home: Path = field(default_factory=Path.cwd)
     warnings: tuple[str, ...] = ()
@@ -82,20 +93,31 @@ def _request(
 ) -> Request:
     live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
     named = {} if live or ckpt is None else {"ckpt": ckpt}
-    asked = merged(layer_from(config), layer_from(options | named, "Bad option"))
+    asked = laid_over(layer_from(config), layer_from(options | named, "Bad option"))
+    tasks: tuple[Task, ...] = ()
     if asked.get("resume"):
         if live:
             raise ConfigError("A live policy's run can't be resumed.")
-        asked = _with_stored_config(asked, say)
+        asked, tasks = _with_stored_run(asked, say)
     if asked.get("gpus_per_worker") and not asked.get("ray"):
         raise ConfigError("--gpus-per-worker is a request to a Ray cluster. Add --ray.")
     if live:
-        return Request(ckpt, validated(RolloutConfig, asked | {"ckpt": None}, "Bad options"))
-    if not asked.get("ckpt"):
+        request = Request(ckpt, validated(RolloutConfig, asked | {"ckpt": None}, "Bad options"))
+    elif not asked.get("ckpt"):
         raise ConfigError("Say which checkpoint to run: --ckpt NAME_OR_PATH.")
-    if asked["ckpt"].startswith(("ws://", "wss://")):
-        return Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
-    return _checkpoint_request(asked, say)
+    elif asked["ckpt"].startswith(("ws://", "wss://")):
+        request = Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
+    else:
+        request = _checkpoint_request(asked, say)
+    return _with_tasks(request, tasks or chosen_tasks(request.config))
+
+
+def _with_tasks(request: Request, tasks: tuple[Task, ...]) -> Request:
+    config = request.config
+    check_episodes(tasks, config.episodes)
+    if tasks and "seed" not in config.model_fields_set:
+        request = request.changed(seed=first_seed(tasks))
+    return dataclasses.replace(request, tasks=with_arguments(tasks, config.env_kwargs))
 
 
 def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
@@ -104,7 +126,7 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     takes_shared = not (checkpoint.is_demo or checkpoint.built_in or asked.get("resume"))
     if takes_shared and (shared := training_run_config(checkpoint.path)):
         say("config      %s", shared)
-        asked = merged(layer_from(shared), asked)
+        asked = laid_over(layer_from(shared), asked)
         if asked.get("backend") != backend:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
     say("checkpoint  %s", checkpoint.reference)
@@ -112,23 +134,38 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))
 
 
-def _with_stored_config(asked: Layer, say: Callable[..., None]) -> Layer:
+def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tuple[Task, ...]]:
+    """The options laid over those of the run to resume, and its tasks, unless they name others."""
     folder = Path(asked["resume"])
     if not (folder / layout.MANIFEST).is_file():
         raise RunFolderError(f"{folder} has no {layout.MANIFEST}, so there is no run to resume.")
     if asked.get("out") and Path(asked["out"]).absolute() != folder.absolute():
         raise ConfigError("--resume writes into the run's own folder. Drop --out.")
-    stored = stored_config(read_manifest(folder), folder)
+    manifest = read_manifest(folder)
+    stored = stored_config(manifest, folder)
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
     # A cluster is joined only when it is named on this command line.
     left_behind = {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
     if asked.get("latency_ms") == "measured":
         asked = asked | {"latency_ms": stored["latency_ms"]}
-    config = merged(stored, left_behind, asked)
-    code = (config["ckpt"], config["env"], config["policy"]["factory"])
+    config = laid_over(merged(stored, left_behind), asked)
+    keeps_tasks = manifest.is_suite and not {"suite", "task", "protocol", "env"} & asked.keys()
+    tasks = stored_tasks(manifest, folder) if keeps_tasks else ()
+    envs = [task.env for task in tasks] or [config.get("env") or ""]
+    code = dict.fromkeys([config["ckpt"], *envs, config["policy"]["factory"]])
     say("resuming, which loads %s", ", ".join(filter(None, code)))
-    return config
+    return config, tasks
+
+
+def stored_tasks(manifest: Manifest, folder: Path) -> tuple[Task, ...]:
+    """The tasks of the suite that was run in `folder`, following files that have moved with it."""
+    return tuple(
+        task.definition.model_copy(update={"env": _followed(task.env, sha256, folder)})
+        if (sha256 := task.code_sha256.get("env"))
+        else task.definition
+        for task in manifest.tasks.values()
+    )
 
 
 def stored_config(manifest: Manifest, folder: Path) -> Layer:

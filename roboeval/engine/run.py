@@ -80,7 +80,8 @@ def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
 
     videos = VideoQueue(plan, folder.path, pool)
     videos.add(lacking_video)
-    with closing(Progress(len(trials), videos.count_with(trials))) as progress:
+    progress = Progress(len(trials), videos.count_with(trials), names_tasks=bool(plan.config.suite))
+    with closing(progress):
         by_index, episodes = {trial.number: trial for trial in trials}, []
         with folder.timing("episodes"), closing(executor.run(trials, folder.path)) as running:
             for episode in running:

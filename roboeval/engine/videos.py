@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.environments import leaving_as_found, opened, start_trial
 from roboeval.engine.plan import Plan, TaskPlan, Trial
 from roboeval.engine.workers.resources import capped
 from roboeval.errors import RenderError, RoboevalError
 from roboeval.sim.env import Env, Replayable
-from roboeval.sim.suite import Task
 from roboeval.sim.video import EpisodeVideo, replay, use_quality
 from roboeval.store import layout
 from roboeval.store.episode import STEP_KEYS, read_trajectory

@@ -12,6 +12,7 @@ import numpy as np
 
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.environments import Environments, hash_of_start, start_trial
 from roboeval.engine.episode import observe
 from roboeval.engine.plan import Trial, seed_globals, trial_at
@@ -24,7 +25,6 @@ from roboeval.policy.probes import probe
 from roboeval.sim.control import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
 from roboeval.sim.mujoco.simulation import simulation_of, start_hash
-from roboeval.sim.suite import Task
 from roboeval.user_code import users_code
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def open_and_examine(envs: Environments, task: Task, reads_cameras: bool) -> tup
         return env, Identity(model_hash, starts_in_pixels=False)
     in_pixels = False
     with suppress(Exception, SystemExit):  # A fault is for the warm-up to report.
-        in_pixels = reads_cameras and _starts_differ_in_pixels(env)
+        in_pixels = reads_cameras and _starts_differ_in_pixels(env, bool(task.starts))
     envs.put_back(task, env)
     env = envs.open(task)
     # A model that is built at random has no hash of its own.
@@ -79,12 +79,12 @@ def open_and_examine(envs: Environments, task: Task, reads_cameras: bool) -> tup
     )
 
 
-def _starts_differ_in_pixels(env: Env) -> bool:
+def _starts_differ_in_pixels(env: Env, has_starts: bool) -> bool:
     """Whether seeds that give one state give different frames."""
 
     def start(seed: int, in_pixels: bool) -> str:
         seed_globals(seed)
-        start_trial(env, Trial(seed, 0, seed))
+        start_trial(env, Trial(seed, 0, seed, 0 if has_starts else None))
         return hash_of_start(env, in_pixels)
 
     if start(0, False) != start(1, False):
@@ -103,6 +103,7 @@ def warm_up(
     model: Model,
     spec: PolicySpec,
     env: Env,
+    task: Task,
     trials: Sequence[Trial],
     batch_size: int,
     earlier: WarmUp | None = None,
@@ -117,21 +118,22 @@ def warm_up(
     started = time.perf_counter()
     for trial in trials[:-1]:
         with suppress(UserCodeError):
-            return _try(model, spec, env, trial, batch_size, earlier, started)
-    return _try(model, spec, env, trials[-1], batch_size, earlier, started)
+            return _try(model, spec, env, task, trial, batch_size, earlier, started)
+    return _try(model, spec, env, task, trials[-1], batch_size, earlier, started)
 
 
 def _try(
     model: Model,
     spec: PolicySpec,
     env: Env,
+    task: Task,
     trial: Trial,
     batch_size: int,
     earlier: WarmUp | None,
     started: float,
 ) -> WarmUp:
     with users_code("Resetting the environment"):
-        gives_success = _check_reset(env, trial) is not None
+        gives_success = _check_reset(env, task, trial) is not None
         builder = InputBuilder(spec, env.spec, seed=0)
         state, frames = observe(env, builder.needs(0))
         _warn_of_blank_frames(state, frames)
@@ -152,10 +154,10 @@ def _try(
     return WarmUp(spec, inputs, outputs, gives_success, length, time.perf_counter() - started)
 
 
-def _check_reset(env: Env, trial: Trial) -> bool | None:
+def _check_reset(env: Env, task: Task, trial: Trial) -> bool | None:
     """Reset twice, and return what the environment says of success."""
     hashes = set()
-    for _ in range(2):
+    for _ in range(1 if task.protocol else 2):  # A built-in task's is tested, and takes seconds.
         seed_globals(trial.seed)
         success = as_flag(getattr(start_trial(env, trial), "success", None))
         hashes.add(start_hash(env))

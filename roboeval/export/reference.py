@@ -71,7 +71,7 @@ def open_reference(request: Request) -> Iterator[ReferenceModel]:
     request = request.changed(no_video=True, batch_size=1, out=None)
     config = request.config
     with _without_traceback(), closing(open_policy(checkpoint, config)) as policy:
-        if not (config.env or policy.spec.env):
+        if not (request.tasks or config.env or policy.spec.env):
             yield ReferenceModel(checkpoint, policy, config, None)
             return
         with prepare(request, usable_cores(), policy) as prepared:

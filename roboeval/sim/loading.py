@@ -12,6 +12,7 @@ from roboeval.errors import EnvError
 from roboeval.sim.env import Env
 from roboeval.sim.mujoco import gl
 from roboeval.sim.mujoco.simulation import callbacks_set_aside, confine_callbacks
+from roboeval.sim.suite import benchmark_of
 from roboeval.user_code import load_object, names_a_file, users_code
 
 if TYPE_CHECKING:
@@ -72,6 +73,8 @@ def _is_gymnasium(env: object) -> TypeGuard[GymEnv]:
 def _construct(name: str, factory: Callable[..., Any] | None, kwargs: Mapping[str, Any]) -> Env:
     if name == DEMO_TASK:
         return DemoTransfer(**kwargs)
+    if benchmark := benchmark_of(name):
+        return benchmark.make_env(**kwargs)
     if factory is None:
         from roboeval.sim.adapters.gym_registry import make_gym
 

@@ -27,7 +27,13 @@ class Episode(Record):
     """How one episode ended."""
 
     index: int
+    task: str | None = None
+    """A key of `tasks` in `run.json`. Null in the episodes of release 1."""
     seed: int | None
+    start: int | None = None
+    """The stored start that it began from, if its task has such."""
+    instruction: str | None = None
+    """The text that went with it."""
     status: Status
     num_steps: int | None
     success: bool | None

@@ -16,23 +16,36 @@ from typing import Any
 
 from roboeval.config.base import Role, field_role, validated
 from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import listed
 from roboeval.store import layout
-from roboeval.store.manifest import Manifest
+from roboeval.store.manifest import Manifest, TaskRecord
 from roboeval.user_code import names_a_file
 
 CHECKPOINT = "checkpoint"
 COMPANIONS = "checkpoint.companions"
 MODEL = "provenance.model_hash"
 CODE = "provenance.code_sha256"
+TASKS = "tasks"
+"""The names of a suite's tasks. Each has parts of its own, such as `tasks.left.instruction`."""
 
 _ROLES_OF_BYTES = {
     CHECKPOINT: Role.POLICY,
     MODEL: Role.TASK,
+    TASKS: Role.TASK,
     f"{CODE}.env": Role.TASK,
     CODE: Role.POLICY,
 }
-_STATED_ELSEWHERE = ("ckpt", "policy.env", "policy.action_steps", "policy.ensemble_decay")
-"""A file's hash stands for its path, and the spec's defaults have been settled in the config."""
+_STATED_ELSEWHERE = (
+    "ckpt",  # A file's hash stands for its path.
+    *("suite", "task", "protocol"),  # The tasks stand for how they were picked.
+    *("policy.env", "policy.action_steps", "policy.ensemble_decay"),  # Settled in the config.
+)
+_NOT_OF_A_TASKS_SCORE = {"name", "suite", "index", "group", "cameras", "score"}
+_TASK_PARTS = {
+    "model_hash": "MuJoCo model or version",
+    "source_hash": "files or package versions",
+    "code_sha256": "code",
+}
 
 
 def role_of(key: str) -> Role | None:
@@ -68,6 +81,10 @@ class Fingerprint:
             MODEL: provenance.model_hash,
             **{f"{CODE}.{key}": sha256 for key, sha256 in sorted(provenance.code_sha256.items())},
         }
+        if manifest.is_suite:
+            parts[TASKS] = list(manifest.tasks)
+            for name, task in manifest.tasks.items():
+                parts |= {f"{TASKS}.{name}.{key}": value for key, value in task_parts(task).items()}
         unknown = set()
         if manifest.fingerprint is None:  # Release 1 stored none.
             unknown = {key for key in (MODEL, COMPANIONS) if not parts[key]}
@@ -83,7 +100,9 @@ class Fingerprint:
     def differences(self, other: Fingerprint, ignoring: Collection[str] = ()) -> list[str]:
         """The keys of the parts that are known to differ."""
         skipped = {*ignoring, *self.unknown, *other.unknown}
-        return [key for key in self._unequal(other) if key not in skipped]
+        keys = [key for key in self._unequal(other) if key not in skipped]
+        unshared = self.parts.keys() ^ other.parts.keys()  # `tasks` says that once.
+        return [key for key in keys if not (key in unshared and key.startswith(f"{TASKS}."))]
 
     def unverified(self, other: Fingerprint) -> list[str]:
         """The keys of the hashes that only one of the two has."""
@@ -100,6 +119,11 @@ class Fingerprint:
             named = key.removeprefix(f"{CODE}.").removesuffix(".imports")
             imported = key.endswith(".imports")
             return f"a module that {named} imports" if imported else f"the code of {named}"
+        if key == TASKS:
+            return f"the tasks were {listed(self.parts.get(key, [self.parts['env']]))}"
+        if key.startswith(f"{TASKS}."):
+            name, _, field = key.removeprefix(f"{TASKS}.").rpartition(".")
+            return f"the {_TASK_PARTS.get(field, field)} of the task {name}"
         if key.startswith("policy."):
             return f"the policy's spec ({key})"
         return f"{key} was {self.parts.get(key)}"
@@ -110,17 +134,27 @@ class Fingerprint:
                 yield key
 
 
+def task_parts(task: TaskRecord) -> dict[str, Any]:
+    """All that can change the score of one task of a suite, by field."""
+    fields = task.model_dump(mode="json", exclude=_NOT_OF_A_TASKS_SCORE)
+    return {key: _essence(key, value) for key, value in fields.items()}
+
+
 def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     policy = {f"policy.{key}": value for key, value in config["policy"].items()}
     for key, value in (config | policy).items():
         role = role_of(key)
         if key == "policy" or key in _STATED_ELSEWHERE or not (role and role.is_measurement):
             continue
-        if key.endswith("_kwargs"):  # Arguments go by name, though order counts inside each.
-            value = dict(sorted(value.items()))
-        elif isinstance(value, str) and names_a_file(value):  # Code may move: its hash counts.
-            value = PurePath(value.replace("\\", "/")).name
-        yield key, value
+        yield key, _essence(key, value)
+
+
+def _essence(key: str, value: Any) -> Any:
+    if key.endswith("_kwargs"):  # Arguments go by name, though order counts inside each.
+        return dict(sorted(value.items()))
+    if key in ("env", "policy.factory") and value and names_a_file(value):
+        return PurePath(value.replace("\\", "/")).name  # Code may move: its hash counts.
+    return value
 
 
 def _in_order(value: Any) -> Any:

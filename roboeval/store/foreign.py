@@ -67,13 +67,6 @@ def summary_episodes(totals: Sequence[Totals]) -> tuple[Episode, ...]:
     )
 
 
-class TaskEpisode(Episode):
-    """An episode of a benchmark, whose tasks use the same seeds."""
-
-    task: str
-    """Empty where the file doesn't say."""
-
-
 class _Outcome(Record):
     """One episode in LeRobot's results."""
 
@@ -134,8 +127,8 @@ def is_eval_info(data: Any) -> bool:
 def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
     """The episodes in the parsed JSON of an `eval_info.json`. `file` is named in errors."""
     return tuple(
-        TaskEpisode(
-            task=task,
+        Episode(
+            task=task or None,
             index=index,
             seed=outcome.seed,
             status="ok",

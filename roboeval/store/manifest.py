@@ -7,12 +7,14 @@ from datetime import datetime
 from importlib.resources.abc import Traversable
 from typing import Any, Literal
 
+from roboeval.config.suite import Task
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.files import Record, parse_record, read_json
 from roboeval.store.score import Score
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. Only a run of several tasks has it, so that release 1 refuses to pool them."""
 
 RunStatus = Literal["running", "finished", "interrupted", "failed"]
 
@@ -67,10 +69,29 @@ class Latency(Record):
     """Of all steps: those that took longer than the robot would have allowed."""
 
 
+class TaskRecord(Task):
+    """A task as it was run, with its step limit settled, and its score."""
+
+    control_hz: float
+    hold: Literal["repeat", "zero"] | None = None
+    cameras: tuple[str, ...] = ()
+    """The ones that were recorded."""
+    model_hash: str | None = None
+    """Of its compiled MuJoCo model. A built-in task has its `source_hash` instead."""
+    code_sha256: dict[str, str] = {}
+    """Of the file that `env` names, and of its `.imports`."""
+    score: Score
+
+    @property
+    def definition(self) -> Task:
+        """The task alone, to run again."""
+        return Task(**{key: getattr(self, key) for key in Task.model_fields})
+
+
 class Manifest(Record):
     """The contents of `run.json`: what was run, on what, and how it went."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     status: RunStatus
     started_at: datetime
     checkpoint: CheckpointRecord
@@ -79,18 +100,36 @@ class Manifest(Record):
     fingerprint: str | None = None
     """A hash of all that can change the score. Null in the runs of release 1."""
     control_hz: float
+    """That of the first task."""
     provenance: Provenance
     timing_method: str
     raced: bool = False
     """Whether a race decided when it stopped, which fixed-sample statistics don't allow for."""
     score: Score
+    """Of the whole run. Its rate is the mean over the tasks."""
+    suites: dict[str, Score] = {}
+    groups: dict[str, Score] = {}
+    tasks: dict[str, TaskRecord] = {}
+    """By name, in the order of each round of episodes. Empty in the runs of release 1."""
     forward_step_ms: Latency | None = None
     wall_time_s: dict[str, float] = {}
     warnings: list[str] = []
 
     @property
+    def is_suite(self) -> bool:
+        """Whether its tasks came from `--suite`, and not from a plain `--env`."""
+        return bool(self.config.get("suite"))
+
+    @property
+    def planned_episodes(self) -> int:
+        """How many episodes the run is to have, over all its tasks."""
+        return int(self.config["episodes"]) * max(len(self.tasks), 1)
+
+    @property
     def task(self) -> str:
-        """The environment, without the folder of a Python file."""
+        """The suites' names, or the environment without the folder of a Python file."""
+        if self.is_suite:
+            return "+".join(dict.fromkeys(str(task.suite) for task in self.tasks.values()))
         env: str = self.config["env"]
         return re.split(r"[/\\]", env)[-1] if ".py:" in env else env
 

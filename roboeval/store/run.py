@@ -6,8 +6,7 @@ import contextlib
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -21,8 +20,8 @@ from roboeval.store import foreign, layout
 from roboeval.store.episode import Episode, read_step_times, write_episode_summary
 from roboeval.store.files import ArchivePath, open_archive, read_json, read_record, write_record
 from roboeval.store.layout import is_locked
-from roboeval.store.manifest import Latency, Manifest, read_manifest
-from roboeval.store.score import Score, score_warnings
+from roboeval.store.manifest import Latency, Manifest, TaskRecord, read_manifest
+from roboeval.store.score import Score, by_task, score_warnings
 from roboeval.store.summary import Artifacts, RolloutSummary, TimingSummary, mean_of
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Run:
 
     @property
     def success_rate(self) -> float | None:
-        """The share of episodes that succeeded, from 0 to 1. None without a success signal."""
+        """From 0 to 1, and for a suite the mean over its tasks. None without a success signal."""
         return self.score.success_rate
 
     @property
@@ -74,10 +73,29 @@ class Run:
         return mean_of(episode.reward for episode in self.episodes)
 
     @cached_property
-    def tasks(self) -> Counter[str]:
-        """How many episodes each task has, where another tool's file names them."""
-        named = (each for each in self.episodes if isinstance(each, foreign.TaskEpisode))
-        return Counter(each.task for each in named if each.task)
+    def tasks(self) -> dict[str, Score]:
+        """The score of each task of a suite that has episodes. Empty for a plain environment."""
+        if self.manifest and not self.manifest.is_suite:
+            return {}
+        return {name: Score.of(own) for name, own in by_task(self.episodes).items() if name}
+
+    @cached_property
+    def groups(self) -> dict[str, Score]:
+        """The score of each group of tasks, such as `easy`."""
+        return self._scores_by(lambda task: task.group)
+
+    @cached_property
+    def suites(self) -> dict[str, Score]:
+        """The score of each suite."""
+        return self._scores_by(lambda task: task.suite)
+
+    def _scores_by(self, key_of: Callable[[TaskRecord], str | None]) -> dict[str, Score]:
+        parts: dict[str, list[Episode]] = {}
+        episodes = by_task(self.episodes)
+        for name, task in (self.manifest.tasks if self.manifest else {}).items():
+            if (key := key_of(task)) and name in episodes:
+                parts.setdefault(key, []).extend(episodes[name])
+        return {key: Score.of(own) for key, own in parts.items()}
 
     @property
     def label(self) -> str:
@@ -259,7 +277,7 @@ def _our_run(folder: Traversable, manifest: Manifest) -> Run:
         files: tuple[Traversable, ...] = (folder / layout.SUMMARY,)
     else:
         files = tuple(folder / layout.episode_name(e.index) / layout.SUMMARY for e in episodes)
-    planned = manifest.config["episodes"]
+    planned = manifest.planned_episodes
     gap = f"only {len(episodes)} of its {planned} episodes are there"
     found = RunFiles(folder, files, gap=gap if len(episodes) < planned else None)
     return Run(Path(str(folder)), episodes, manifest, found)
@@ -284,17 +302,36 @@ def episode_folders(run_folder: Traversable) -> dict[int, Traversable]:
 def read_episodes(run_folder: Traversable) -> tuple[Episode, ...]:
     """Read a run's finished episodes, in order."""
     files = (folder / layout.EPISODE for folder in episode_folders(run_folder).values())
-    return tuple(read_record(Episode, file) for file in files if file.is_file())
+    episodes = tuple(read_record(Episode, file) for file in files if file.is_file())
+    names = {episode.task for episode in episodes}
+    if len(names) == 2 and None in names:  # A run that release 1 began has one task, unnamed.
+        [name] = names - {None}
+        return tuple(episode.model_copy(update={"task": name}) for episode in episodes)
+    return episodes
 
 
-def conclude(folder: Path, manifest: Manifest, camera: str | None) -> Run:
+def conclude(folder: Path, manifest: Manifest) -> Run:
     """Summarise the episodes that are on disk, however the run ended."""
     episodes = read_episodes(folder)
-    folders = [folder / layout.episode_name(episode.index) for episode in episodes]
-    write_summaries(folder, folders, camera)
+    own = by_task(episodes)
+    unnamed = own.pop(None, [])  # All those of a run that release 1 began.
+    tasks = {
+        name: task.model_copy(update={"score": Score.of(own.get(name, unnamed))})
+        for name, task in manifest.tasks.items()
+    }
+    first = next(iter(tasks.values()))
+    folders = {
+        folder / layout.episode_name(episode.index): tasks.get(episode.task or "", first)
+        for episode in episodes
+    }
+    _write_summaries(folder, folders, first)
+    scored = Run(folder, episodes, manifest)
     results = {
-        "score": Score.of(episodes),
-        "forward_step_ms": _latency(folders, 1000 / manifest.control_hz),
+        "score": scored.score,
+        "suites": scored.suites,
+        "groups": scored.groups,
+        "tasks": tasks,
+        "forward_step_ms": _latency(folders),
         "warnings": list(dict.fromkeys([*manifest.warnings, *score_warnings(episodes)])),
     }
     manifest = manifest.model_copy(update=results)
@@ -302,25 +339,25 @@ def conclude(folder: Path, manifest: Manifest, camera: str | None) -> Run:
     return Run(folder, episodes, manifest, RunFiles(folder, (folder / layout.SUMMARY,)))
 
 
-def write_summaries(folder: Path, episode_folders: list[Path], camera: str | None) -> None:
+def _write_summaries(folder: Path, episodes: Mapping[Path, TaskRecord], first: TaskRecord) -> None:
     """Pool the episodes' summaries, first pointing each at the files that it has by now."""
     summaries = []
-    for each in episode_folders:
+    for each, task in episodes.items():
         stored = read_record(RolloutSummary, each / layout.SUMMARY)
-        summary = stored.episodes[0]
+        summary, camera = stored.episodes[0], next(iter(task.cameras), None)
         if stored.artifacts != Artifacts.found_in(each, camera):
             summary = write_episode_summary(each, summary, camera)
         summaries.append(summary)
-    artifacts = Artifacts.found_in(folder, camera)
+    artifacts = Artifacts.found_in(folder, next(iter(first.cameras), None))
     write_record(folder / layout.SUMMARY, RolloutSummary.of(summaries, artifacts))
 
 
-def _latency(episode_folders: list[Path], period_ms: float) -> Latency | None:
+def _latency(episodes: Mapping[Path, TaskRecord]) -> Latency | None:
     forward_ms, steps, late = [np.empty(0)], 0, 0
-    for folder in episode_folders:
+    for folder, task in episodes.items():
         times, forward = read_step_times(folder)
         forward_ms.append(times[forward])
-        steps, late = steps + len(times), late + int((times > period_ms).sum())
+        steps, late = steps + len(times), late + int((times > 1000 / task.control_hz).sum())
     if not steps:
         return None
     p50, p95, p99 = np.percentile(np.concatenate(forward_ms), [50, 95, 99])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import NormalDist
+from fractions import Fraction
+from statistics import NormalDist, harmonic_mean, mean
 
+from roboeval.errors import listed
 from roboeval.store.episode import UNSETTLED, Episode
 from roboeval.store.files import Record
 
@@ -20,6 +22,7 @@ class Score(Record):
     successes: int | None
     """Null, like the rate, where the environment gives no signal."""
     success_rate: float | None
+    """The mean of the tasks' rates."""
     success_ci95: tuple[float, float] | None
     """Wilson's interval. Identical episodes count once toward its width."""
     statuses: dict[str, int]
@@ -41,12 +44,15 @@ class Score(Record):
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Score:
-        """Score episodes. Every one counts in the rate's denominator, whatever its status."""
+        """Score episodes. Every one counts in its task's denominator, whatever its status."""
         successes = rate = interval = None
-        if any(episode.success is not None for episode in episodes):
-            successes = sum(bool(episode.success) for episode in episodes)
-            rate = successes / len(episodes)
-            independent = len(distinct(episodes))
+        tasks = list(by_task(episodes).values())
+        if tasks and all(any(each.success is not None for each in own) for own in tasks):
+            wins = [sum(bool(each.success) for each in own) for own in tasks]
+            successes = sum(wins)
+            rate = float(mean(Fraction(n, len(own)) for n, own in zip(wins, tasks, strict=True)))
+            # As many episodes of one task would give a mean that varies as much.
+            independent = len(tasks) * harmonic_mean([len(distinct(own)) for own in tasks])
             if independent > 1 or len(episodes) == 1:
                 interval = wilson_interval(rate, independent)
         return cls(
@@ -58,7 +64,15 @@ class Score(Record):
         )
 
 
-def wilson_interval(rate: float, count: int) -> tuple[float, float]:
+def by_task(episodes: Sequence[Episode]) -> dict[str | None, list[Episode]]:
+    """Each task's episodes, in order."""
+    tasks: dict[str | None, list[Episode]] = {}
+    for episode in episodes:
+        tasks.setdefault(episode.task, []).append(episode)
+    return tasks
+
+
+def wilson_interval(rate: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval, (low, high), for a rate seen in `count` independent episodes.
 
     It is written out because importing scipy.stats would add a second to every rollout.
@@ -73,19 +87,23 @@ def distinct(episodes: Sequence[Episode]) -> list[Episode]:
     """The first of each set of identical episodes: the copies are no further evidence."""
     firsts: dict[object, Episode] = {}
     for position, episode in enumerate(episodes):
-        firsts.setdefault(episode.trajectory_hash or position, episode)
+        firsts.setdefault((episode.task, episode.trajectory_hash or position), episode)
     return list(firsts.values())
 
 
 def score_warnings(episodes: Sequence[Episode]) -> list[str]:
     """Signs that the score measures something other than the policy."""
     found = []
-    starts = [episode.start_hash for episode in episodes if episode.start_hash]
+    starts = [(episode.task, episode.start_hash) for episode in episodes if episode.start_hash]
     if len(set(starts)) < len(starts):
         found.append(
             f"Start states repeat: {len(starts)} seeds gave {len(set(starts))} different. Does "
             "the environment use its seed? Identical episodes count once in the interval."
         )
+    tasks = by_task(episodes)
+    silent = [name for name, own in tasks.items() if all(each.success is None for each in own)]
+    if 0 < len(silent) < len(tasks):
+        found.append(f"The suite has no score, as there is no success signal in {listed(silent)}.")
     if solved := sum(bool(episode.success_at_reset) for episode in episodes):
         found.append(f"The goal was already met at reset in {solved} of {len(episodes)} episodes.")
     return found

@@ -147,7 +147,8 @@ class Cell:
 
 
 def first_episodes(run: Run, count: int) -> Run:
-    """The run as it was after `count` episodes."""
+    """The run as it was after `count` episodes of each task."""
+    count *= max(len(run.manifest.tasks), 1) if run.manifest else 1
     if len(run.episodes) == count:
         return run
     summaries = (run.path / layout.episode_name(index) / layout.SUMMARY for index in range(count))

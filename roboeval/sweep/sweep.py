@@ -22,7 +22,7 @@ from roboeval.errors import (
     TimedOutError,
 )
 from roboeval.policy.checkpoint import Checkpoint, Server
-from roboeval.store.fingerprint import CODE, MODEL, Fingerprint
+from roboeval.store.fingerprint import CODE, Fingerprint
 from roboeval.store.run import Run
 from roboeval.sweep.grid import Cell, Grid, Source, first_episodes, names_of, parse_axes
 
@@ -173,12 +173,14 @@ def _warn_of_edits(runs: Iterable[Run]) -> None:
     for run in runs:
         assert run.manifest is not None
         config, fingerprint = run.manifest.config, Fingerprint.of(run.manifest)
-        built_from = repr([config["env"], config["env_kwargs"], config["policy"]["factory"]])
+        tasks = [(task.env, task.env_kwargs) for task in run.manifest.tasks.values()]
+        built_from = repr([tasks, config["policy"]["factory"]])
         first = first_seen.setdefault(built_from, fingerprint)
         for key in first.differences(fingerprint):
-            if key == MODEL or (key.startswith(CODE) and not key.startswith(f"{CODE}.ckpt")):
+            of_model, of_code = key.endswith(".model_hash"), ".code_sha256" in key
+            if of_model or (of_code and not key.startswith(f"{CODE}.ckpt")):
                 log.warning(
                     "%s was edited during the sweep, so its cells ran different versions.",
-                    "The MuJoCo model" if key == MODEL else "Code",
+                    "The MuJoCo model" if of_model else "Code",
                 )
                 return

@@ -29,6 +29,8 @@ BASE = {"env": SLIDER, "episodes": 1, "max_steps": 4, "no_video": True, "video_s
 OPTIONS = {
     "env": (True, {}, {"env": f"{ASSETS}/tasks.py:Unstable"}),
     "env_kwargs": (True, {}, {"env_kwargs": {"control_hz": 25}}),
+    "suite": (True, {"env": None, "suite": "a.yaml"}, {"suite": "b.yaml"}),
+    "task": (True, {"env": None, "suite": "a.yaml"}, {"task": "slow"}),
     "seed": (True, {}, {"seed": 1}),
     "max_steps": (True, {}, {"max_steps": 5}),
     "action_steps": (True, {}, {"action_steps": 1}),
@@ -61,8 +63,9 @@ OPTIONS = {
     "trust_checkpoint": (False, {}, {"trust_checkpoint": True}),
     "policy.timeout_s": (False, {}, {"policy": {"timeout_s": 5}}),
 }
-NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker"}
-"""They name a file, a folder or a cluster, and the tests of each cover them."""
+NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "protocol"}
+"""They name a file, a folder or a cluster, or need a benchmark's package,
+and the tests of each cover them."""
 
 
 def dotted_keys(model, prefix=""):
@@ -108,6 +111,9 @@ def cell_folder(checkpoint, options):
 def test_resume_sweeps_and_compare_agree_on_whether_an_option_matters(key, caplog):
     matters, first, change = OPTIONS[key]
     checkpoint = write_onnx(Path("runs/x/step1.onnx").absolute(), CHUNKS, CHUNKS_SPEC)
+    slow = {"env": SLIDER, "env_kwargs": {"control_hz": 25}}
+    write_yaml("a.yaml", tasks={"fast": {"env": SLIDER}, "slow": slow})
+    write_yaml("b.yaml", tasks={"fast": {"env": SLIDER}, "slow": slow | {"instruction": "go"}})
     before = merged(BASE, first)
     after = merged(before, change)
     assert field_role(RolloutConfig, key).is_measurement == matters

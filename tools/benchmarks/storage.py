@@ -31,7 +31,7 @@ def multiply(seed_run: roboeval.Run, folder: Path, step: int) -> None:
         "config": manifest.config | {"episodes": EPISODES},
         "checkpoint": manifest.checkpoint.model_copy(update={"label": f"step{step}", "step": step}),
     }
-    conclude(folder, manifest.model_copy(update=changes), None)
+    conclude(folder, manifest.model_copy(update=changes))
 
 
 def main() -> None:

@@ -213,7 +213,9 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
         source = replace(source, path=root / _rootless(source.path))
     # A node may compile a model differently. The run then records the node's hash, and warns.
     tasks = tuple(
-        replace(each, task=replace(each.task, env=moved(each.task.env)), model_hash=None)
+        replace(
+            each, task=each.task.model_copy(update={"env": moved(each.task.env)}), model_hash=None
+        )
         for each in plan.tasks
     )
     return replace(

@@ -251,11 +251,15 @@ def check_stable(warning_counts: np.ndarray) -> None:
                 raise DivergedError(f"The physics diverged ({warning.name}).")
 
 
-def reset_env(env: Env, seed: int) -> StepResult:
-    """Reset an environment, clear of an earlier divergence and of other copies' callbacks."""
+def reset_env(env: Env, seed: int, start: int | None = None) -> StepResult:
+    """Reset an environment, clear of an earlier divergence and of other copies' callbacks.
+
+    Args:
+        start: The stored start to begin from, for an environment that has such.
+    """
     _forget_divergence(env)
     with callbacks_set_aside() as own_callbacks:
-        result = env.reset(seed)
+        result = env.reset(seed) if start is None else env.reset(seed, start=start)  # type: ignore[call-arg]
     confine_callbacks(env, own_callbacks)
     return result
 
