@@ -1,9 +1,13 @@
-"""Importing and hashing the user's code: `package.module:name` or `path/to/file.py:name`."""
+"""Importing and hashing the user's code: `package.module:name` or `path/to/file.py:name`.
+
+The user's modules are compiled from their source, never from cached bytecode, and are imported
+again by the first run after an edit. They are found by an importer of ours, so `sys.path` and the
+user's folders stay as they are.
+"""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import hashlib
 import importlib
@@ -11,11 +15,14 @@ import importlib.util
 import inspect
 import logging
 import os
+import secrets
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_line, listed, suggest
@@ -23,23 +30,68 @@ from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_lin
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent
+_INSTALLED = {"site-packages", "dist-packages"}
+_UNKNOWN = secrets.token_hex(32)
+"""Stands for the hash of code that is running but is no longer on disk. No other process has it."""
+
+
+@dataclass
+class _Scope:
+    """What one run has imported.
+
+    Args:
+        first, last: The folders that are searched before and after `sys.path`.
+        outranked: The entries of `sys.path` that `first` comes before.
+        modules: By the name or path under which they were asked for.
+        hashes: Of the bytes that run, for each of the user's files that those import.
+    """
+
+    first: list[str] = field(default_factory=list)
+    last: list[str] = field(default_factory=list)
+    outranked: set[str] = field(default_factory=set)
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    hashes: dict[Path, str | None] = field(default_factory=dict)
+
+    def search_path(self) -> list[str]:
+        """With what the user's code has since put at the front of `sys.path` still in front."""
+        known = (at for at, entry in enumerate(sys.path) if entry in self.outranked)
+        ahead = next(known, 0)
+        return [*sys.path[:ahead], *self.first, *sys.path[ahead:], *self.last]
+
+    def put_first(self, folders: Sequence[str]) -> None:
+        self.first = list(dict.fromkeys([*folders, *self.first]))
+        self.outranked = set(sys.path)
+
+
+_scopes = [_Scope()]
+"""The innermost is last. The first is for imports outside any run, and keeps only folders."""
 _code_folders: set[Path] = set()
-_added_paths: dict[str, list[str]] = {}
-"""What importing each reference added to `sys.path`."""
+"""Those of every `file.py` that has been imported."""
+_added_paths: dict[str, tuple[list[str], list[str]]] = {}
+"""What importing each reference put before and after the entries of `sys.path`."""
 _entered_folders: dict[ModuleType, str] = {}
 """The working folder that each module changed to as it was imported."""
+_ours: dict[Path, str | None] = {}
+"""The hash of each file that is imported by the user's code, and not by the calling program."""
+_callers: dict[Path, tuple[object, str | None]] = {}
+"""The module's spec and the hash of each that the caller imported first. Importing those again
+would break the caller's own `isinstance` checks and pickles."""
+_file_modules: set[str] = set()
+"""The names under which `file.py` references have been run."""
 
 
 def names_a_file(reference: str) -> bool:
+    """Whether a reference is `file.py:name`, and not a module's or an environment's name."""
     return reference.rpartition(":")[0].endswith(".py")
 
 
 def file_in(reference: str) -> Path:
+    """The file of a `file.py:name` reference."""
     return Path(reference.rpartition(":")[0])
 
 
 def anchored(reference: str, folder: Path) -> str:
-    """Make a reference to a file, or to a module that lies in `folder`, work from anywhere."""
+    """A reference to a file, or to a module that lies in `folder`, made to work from anywhere."""
     where, _, name = reference.rpartition(":")
     if names_a_file(reference):
         return f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
@@ -48,27 +100,22 @@ def anchored(reference: str, folder: Path) -> str:
     return reference
 
 
-def source_hashes(*references: str | None) -> dict[Path, str | None]:
-    """Of each of the user's files that these name or import."""
-    files: set[Path] = set()
-    for where in (reference.rpartition(":")[0] for reference in references if reference):
-        files |= imported_files(where) | ({Path(where)} if where.endswith(".py") else set())
-    return {file: hash_of(file) for file in files}
-
-
-def code_hashes(references: Mapping[str, str | None]) -> dict[str, str]:
-    """Under each key the SHA-256 of its file, and under `key.imports` of the user's other code."""
-    hashes = {}
-    for key, reference in references.items():
-        where = (reference or "").rpartition(":")[0]
-        if where.endswith(".py") and (sha256 := hash_of(Path(where))):
-            hashes[key] = sha256
-        if imported := imported_files(where):
-            hashes[f"{key}.imports"] = digest(imported)
-    return hashes
+@contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    """A block whose exceptions are the user's, so that their traceback is shown."""
+    try:
+        yield
+    except RoboevalError:
+        raise
+    except SystemExit as error:
+        raise UserCodeError(f"{doing} called sys.exit({error}).") from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserCodeError(f"{doing} failed with {cause}") from error
 
 
 def load_object(reference: str) -> Any:
+    """What a `module:name` or `file.py:name` reference names."""
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise ConfigError(f"'{reference}' doesn't name code. Write module:name or file.py:name.")
@@ -84,15 +131,28 @@ def load_object(reference: str) -> Any:
 
 
 def import_code(where: str) -> ModuleType:
-    """Import a module or a file. The working folder is searched, as `python -m` would."""
-    # A module runs once, but a run undoes its changes to the process, so they are made again.
-    sys.path[:0] = [entry for entry in _added_paths.get(where, ()) if entry not in sys.path]
-    folder = os.getcwd()
-    if folder not in sys.path:
-        sys.path.append(folder)
+    """Import a module or a file. The working folder is searched, as `python -m` would.
+
+    Within one `keeping_search_path` block it is always the same module, whatever is edited.
+    """
+    scope, folder = _scopes[-1], os.getcwd()
+    if _Importer not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Importer)
+    is_file = where.endswith(".py") and not Path(where).is_relative_to(_PACKAGE)
+    if is_file:
+        _prefer_neighbours(Path(where).absolute())
+    # A module runs once, but a run undoes its changes to the process, so they are made up for.
+    ahead, behind = _added_paths.get(where, ([], []))
+    scope.put_first(ahead)
+    scope.last = list(dict.fromkeys([*scope.last, folder, *behind]))
     before = list(sys.path)
-    module = _import(where)
-    _added_paths.setdefault(where, []).extend(entry for entry in sys.path if entry not in before)
+    with users_code(f"Importing {where}"):
+        module = scope.modules.get(where) or (_import_file if is_file else _import_module)(where)
+    if added := [entry for entry in sys.path if entry not in before]:
+        leading = sys.path[: next((at for at, e in enumerate(sys.path) if e in before), 0)]
+        _added_paths[where] = leading, [entry for entry in added if entry not in leading]
+    if scope is not _scopes[0]:
+        scope.modules[where] = module
     if os.getcwd() != folder:
         _entered_folders[module] = os.getcwd()
     elif module in _entered_folders:
@@ -102,50 +162,108 @@ def import_code(where: str) -> ModuleType:
 
 @contextmanager
 def keeping_search_path() -> Iterator[None]:
-    """Put `sys.path` back, but for what installed packages added of their own folders."""
-    before = list(sys.path)
+    """The span of a run, after which imports find what they found before it.
+
+    What the user's code added to `sys.path` is taken off, but not what installed packages added.
+    """
+    before, outer = list(sys.path), _scopes[-1]
+    scope = _Scope(outer.first, outer.last, outer.outranked)
+    _scopes.append(scope)
     try:
         yield
     finally:
-        vendored = [each for each in sys.path if each not in before and is_installed(Path(each))]
-        sys.path[:] = [*before, *vendored]
+        _scopes[:] = [each for each in _scopes if each is not scope]
+        if sys.path != before:
+            added = (each for each in sys.path if each not in before)
+            sys.path[:] = [*before, *(each for each in added if is_installed(Path(each)))]
+        if len(_scopes) == 1 and not _scopes[0].last and _Importer in sys.meta_path:
+            sys.meta_path.remove(_Importer)
 
 
-def _import(where: str) -> ModuleType:
-    if where.endswith(".py") and Path(where).is_relative_to(_PACKAGE):  # A built-in policy.
-        return importlib.import_module(
-            ".".join(Path(where).relative_to(_PACKAGE.parent).with_suffix("").parts)
+class _Importer:
+    """Finds modules in a run's own folders too, and has the user's compiled from their source."""
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(
+            name, _scopes[-1].search_path() if path is None else path, target
         )
-    with users_code(f"Importing {where}"):
-        if where.endswith(".py"):
-            return _import_file(Path(where).absolute())
-        try:
-            with up_to_date(where):
-                return importlib.import_module(where)
-        except ModuleNotFoundError as error:
-            if not f"{where}.".startswith(f"{error.name}."):
-                raise
-            raise ConfigError(
-                f"There is no module '{where}'. Install it, or name its file as path/to/file.py."
-            ) from None
+        if spec and spec.origin is None and path is None:
+            # A namespace package would look for its folders again, on `sys.path` alone.
+            folders = list(spec.submodule_search_locations or ())
+            if any(os.path.dirname(each) not in sys.path for each in folders):
+                spec.submodule_search_locations = folders
+        for finder in sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]:  # Editable installs.
+            if spec is None and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            top = name.partition(".")[0]
+            if not (_is_not_the_users(top) or is_installed(Path(spec.origin))):
+                spec.loader = _SourceLoader(name, spec.origin)
+        return spec
 
 
-@contextmanager
-def users_code(doing: str) -> Iterator[None]:
-    """Mark what is raised inside as the user's, so that its traceback is shown."""
+class _SourceLoader(SourceFileLoader):
+    """Python trusts the bytecode of a file whose edit kept its size and second. This reads none."""
+
+    sha256: str | None = None
+    """Of the bytes that it compiled."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_data(self.path)
+        self.sha256 = hashlib.sha256(source).hexdigest()
+        # An import inside a function may come long after the run has recorded the file's hash.
+        if _scopes[-1].hashes.get(Path(self.path).resolve(), self.sha256) != self.sha256:
+            raise ConfigError(f"{self.path} has changed since the run began.")
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+def _import_module(where: str) -> ModuleType:
+    if where.endswith(".py"):  # A built-in policy.
+        where = ".".join(Path(where).relative_to(_PACKAGE.parent).with_suffix("").parts)
     try:
-        yield
-    except RoboevalError:
+        with _up_to_date(where):
+            return importlib.import_module(where)
+    except ModuleNotFoundError as error:
+        if not f"{where}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f"There is no module '{where}'. Install it, or name its file as path/to/file.py."
+        ) from None
+
+
+def _import_file(where: str) -> ModuleType:
+    path = Path(where).absolute()
+    source = path.read_bytes()
+    with _up_to_date(str(path)) as imported:
+        _pin({path: hashlib.sha256(source).hexdigest()})
+        # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
+        identity = hashlib.sha256(os.fsencode(path) + _digest(imported, hash_of).encode() + source)
+        name = f"{path.stem}_{identity.hexdigest()[:8]}"
+        if name not in sys.modules:
+            _run_as(name, path, source)
+            _file_modules.add(name)
+    return sys.modules[name]
+
+
+def _run_as(name: str, path: Path, source: bytes) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
         raise
-    except SystemExit as error:
-        raise UserCodeError(f"{doing} called sys.exit({error}).") from error
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UserCodeError(f"{doing} failed with {cause}") from error
 
 
-def _prefer(folder: Path) -> None:
+def _prefer_neighbours(code: Path) -> None:
     """Let a file's imports find its own neighbours, not another training run's of the same name."""
+    if not code.is_file():
+        raise ConfigError(f"There is no file {code}. Paths in a config start at its folder.")
+    folder = code.parent
     neighbours = {path.stem for path in folder.iterdir() if path.suffix in ("", ".py")}
     for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
         file = Path(getattr(sys.modules[name], "__file__", None) or "")
@@ -153,39 +271,130 @@ def _prefer(folder: Path) -> None:
         if any(file.with_suffix("").is_relative_to(home) for home in homes if file.name):
             del sys.modules[name]
     _code_folders.add(folder)
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    _scopes[-1].put_first([str(folder)])
 
 
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise ConfigError(f"There is no file {path}. Paths in a config start at its folder.")
-    _prefer(path.parent)
-    with up_to_date(str(path)) as imported:
-        # Two training runs may each have a model.py, and a notebook may edit one between rollouts.
-        identity = hashlib.sha256(os.fsencode(path) + digest({path, *imported}).encode())
-        name = f"{path.stem}_{identity.hexdigest()[:8]}"
-        if name not in sys.modules:
-            _run_as(name, path)
-            file_modules.add(name)
-    return sys.modules[name]
+@contextmanager
+def _up_to_date(where: str) -> Iterator[set[Path]]:
+    """A block in which to import `where`. It gives the user's other files that this imports."""
+    files = imported_files(where)
+    if any(hash_of(file) != before for file, before in _ours.items()):
+        _forget_all()
+    _check_callers(files - _ours.keys())
+    _track(files)
+    search_path = list(sys.path)
+    try:
+        yield files
+    finally:
+        if sys.path != search_path:  # The code has added a folder of its own.
+            _track(imported_files(where))
 
 
-def _run_as(name: str, path: Path) -> None:
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:  # From the source, since cached bytecode can miss a quick edit.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
+def _track(files: set[Path]) -> None:
+    new = files - _ours.keys() - _callers.keys()
+    compiled = {file: _compiled_hash(name) for name, file in _loaded(new).items()}
+    _ours.update({file: compiled.get(file) or hash_of(file) for file in new})
+    loaded = set(_loaded(files & _callers.keys()).values())
+    theirs = {file: _callers[file][1] or _UNKNOWN for file in loaded}
+    _pin({file: theirs.get(file) or _ours.get(file) or hash_of(file) for file in files})
 
 
-_INSTALLED = {"site-packages", "dist-packages"}
+def _pin(hashes: Mapping[Path, str | None]) -> None:
+    """Note the bytes that a run goes by. It can't go by two versions of one file."""
+    if len(_scopes) > 1:
+        for file, sha256 in hashes.items():
+            if _scopes[-1].hashes.setdefault(file.resolve(), sha256) != sha256:
+                raise ConfigError(f"{file} has changed since the run began.")
+
+
+def _compiled_hash(name: str) -> str | None:
+    loader = getattr(sys.modules[name].__spec__, "loader", None)
+    return loader.sha256 if isinstance(loader, _SourceLoader) else None
+
+
+def _forget_all() -> None:
+    """Have all the user's modules imported again, as any may hold another's values."""
+    for name in (*_loaded(_ours), *_file_modules):
+        sys.modules.pop(name, None)
+    _ours.clear()
+    _file_modules.clear()
+
+
+def _check_callers(files: set[Path]) -> None:
+    stale = []
+    one_name_each = {file: name for name, file in _loaded(files).items()}
+    for file, name in one_name_each.items():
+        spec = sys.modules[name].__spec__  # Reloading replaces it.
+        if file not in _callers or _callers[file][0] is not spec:
+            if file in _callers:
+                _forget_all()
+            on_disk = None if _newer_than_bytecode(file) else hash_of(file)
+            _callers[file] = spec, _compiled_hash(name) or on_disk
+        if _callers[file][1] != hash_of(file):
+            stale.append(file)
+    if stale:
+        log.warning(
+            "%s changed after your program imported it, so the old code may run. Restart Python.",
+            listed(stale),
+        )
+
+
+def _newer_than_bytecode(file: Path) -> bool:
+    bytecode = Path(importlib.util.cache_from_source(str(file)))
+    kept = not sys.dont_write_bytecode and os.access(bytecode, os.W_OK)
+    return kept and file.stat().st_mtime > bytecode.stat().st_mtime
+
+
+def _loaded(files: Collection[Path]) -> dict[str, Path]:
+    found = {}
+    for name, module in list(sys.modules.items()) if files else ():
+        # Not getattr, which would wake the lazy modules of other libraries.
+        text = inspect.getattr_static(module, "__file__", None)
+        if isinstance(text, str) and "site-packages" not in text:
+            found[name] = Path(text).resolve()
+    return {name: file for name, file in found.items() if file in files}
+
+
+def hash_of(file: Path) -> str | None:
+    """The SHA-256 of a file as it is now, or None if there is none."""
+    return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else None
+
+
+def hash_as_run(file: Path) -> str | None:
+    """The SHA-256 of the bytes that this run has imported as a file, or else of the file."""
+    pinned = (scope.hashes.get(file.resolve()) for scope in reversed(_scopes))
+    return next(filter(None, pinned), None) or hash_of(file)
+
+
+def source_hashes(*references: str | None) -> dict[Path, str | None]:
+    """The SHA-256, on disk, of each of the user's files that these references name or import."""
+    files: set[Path] = set()
+    for where in (reference.rpartition(":")[0] for reference in references if reference):
+        files |= imported_files(where) | ({Path(where)} if where.endswith(".py") else set())
+    return {file: hash_of(file) for file in files}
+
+
+def code_hashes(
+    references: Mapping[str, str | None], hasher: Callable[[Path], str | None] = hash_as_run
+) -> dict[str, str]:
+    """Under each key the SHA-256 of its file, and under `key.imports` of the user's other code."""
+    hashes = {}
+    for key, reference in references.items():
+        where = (reference or "").rpartition(":")[0]
+        if where.endswith(".py") and (sha256 := hasher(Path(where))):
+            hashes[key] = sha256
+        if imported := imported_files(where):
+            hashes[f"{key}.imports"] = _digest(imported, hasher)
+    return hashes
+
+
+def _digest(files: set[Path], hasher: Callable[[Path], str | None]) -> str:
+    """One SHA-256 of some files' contents, wherever they lie."""
+    return hashlib.sha256(" ".join(sorted(map(str, map(hasher, files)))).encode()).hexdigest()
 
 
 def imported_files(where: str) -> set[Path]:
-    """What a `file.py` imports, directly or not, or a module and what it imports.
+    """The files that a `file.py` imports, directly or not, or a module's own and those.
 
     Installed packages are left out, unless they are editable.
     """
@@ -213,16 +422,12 @@ def imported_files(where: str) -> set[Path]:
 
 
 def is_installed(path: Path) -> bool:
+    """Whether a path lies among the installed packages."""
     return not _INSTALLED.isdisjoint(path.parts)
 
 
-def hash_of(file: Path) -> str | None:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else None
-
-
-def digest(files: set[Path]) -> str:
-    """Of their contents, wherever they lie."""
-    return hashlib.sha256(" ".join(sorted(map(str, map(hash_of, files)))).encode()).hexdigest()
+def _is_not_the_users(top: str) -> bool:
+    return top == "roboeval" or top in sys.stdlib_module_names
 
 
 @functools.lru_cache(maxsize=4096)
@@ -241,7 +446,7 @@ def _imports_in(source: bytes) -> list[tuple[int, str]]:
 
 
 def _root_of(top: str, home: Path | None) -> Path | None:
-    if top == "roboeval" or top in sys.stdlib_module_names or not top.isidentifier():
+    if _is_not_the_users(top) or not top.isidentifier():
         return None
     roots = [root for root in (home, *_roots_of(top), Path.cwd()) if root]
     with_code = (root for root in roots if _along(root, top))
@@ -266,83 +471,3 @@ def _along(root: Path, name: str) -> list[Path]:
         stem = os.path.join(stem, part)
         files += [f"{stem}.py", os.path.join(stem, "__init__.py")]
     return [Path(file) for file in files if os.path.isfile(file)]
-
-
-_ours: dict[Path, str | None] = {}
-"""The hash of each file as it was imported."""
-file_modules: set[str] = set()
-"""The names under which `file.py` references have been run."""
-_callers: dict[Path, tuple[object, str | None]] = {}
-"""The module's spec and the hash of each that the caller imported first. Importing those again
-would break the caller's own `isinstance` checks and pickles."""
-
-
-@contextlib.contextmanager
-def up_to_date(where: str) -> Iterator[set[Path]]:
-    """Import `where` inside this. It gives the user's other files that it imports."""
-    files = imported_files(where)
-    _forget_if_edited()
-    _check_callers(files - _ours.keys())
-    _track(files)
-    search_path = list(sys.path)
-    try:
-        yield files
-    finally:
-        if sys.path != search_path:  # The code has added a folder of its own.
-            _track(imported_files(where))
-
-
-def _track(files: set[Path]) -> None:
-    _ours.update({file: hash_of(file) for file in files - _ours.keys() - _callers.keys()})
-
-
-def _forget_if_edited() -> None:
-    edited = [file for file, before in _ours.items() if hash_of(file) != before]
-    for file in edited:
-        # Python trusts the bytecode of a file that was edited within a second and kept its size.
-        with contextlib.suppress(OSError):
-            os.remove(importlib.util.cache_from_source(str(file)))
-    if edited:
-        _forget_all()
-
-
-def _forget_all() -> None:
-    """All go together, as any may hold another's values."""
-    for name in (*_loaded(_ours), *file_modules):
-        sys.modules.pop(name, None)
-    _ours.clear()
-    file_modules.clear()
-
-
-def _check_callers(files: set[Path]) -> None:
-    stale = []
-    one_name_each = {file: name for name, file in _loaded(files).items()}
-    for file, name in one_name_each.items():
-        spec = sys.modules[name].__spec__  # Reloading replaces it.
-        if file not in _callers or _callers[file][0] is not spec:
-            if file in _callers:
-                _forget_all()
-            _callers[file] = spec, None if _newer_than_bytecode(file) else hash_of(file)
-        if _callers[file][1] != hash_of(file):
-            stale.append(file)
-    if stale:
-        log.warning(
-            "%s changed after your program imported it, so the old code may run. Restart Python.",
-            listed(stale),
-        )
-
-
-def _newer_than_bytecode(file: Path) -> bool:
-    bytecode = Path(importlib.util.cache_from_source(str(file)))
-    kept = not sys.dont_write_bytecode and os.access(bytecode, os.W_OK)
-    return kept and file.stat().st_mtime > bytecode.stat().st_mtime
-
-
-def _loaded(files: Collection[Path]) -> dict[str, Path]:
-    found = {}
-    for name, module in list(sys.modules.items()) if files else ():
-        # Not getattr, which would wake the lazy modules of other libraries.
-        text = inspect.getattr_static(module, "__file__", None)
-        if isinstance(text, str) and "site-packages" not in text:
-            found[name] = Path(text).resolve()
-    return {name: file for name, file in found.items() if file in files}

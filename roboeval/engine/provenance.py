@@ -14,7 +14,7 @@ from roboeval.engine.workers.resources import library_threads, usable_cores
 from roboeval.errors import storable
 from roboeval.sim.mujoco import gl
 from roboeval.store.manifest import Provenance
-from roboeval.user_code import code_hashes
+from roboeval.user_code import code_hashes, hash_as_run
 
 _PACKAGES = (
     *("roboeval", "mujoco", "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
@@ -33,11 +33,16 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
     model_hash = first.model_hash or on_node
     if plan.config.suite:  # Each task has its own.
         model_hash = named["env"] = None
+
+    def as_run(file: Path) -> str | None:
+        in_workers = plan.code.get(file) if plan.uses_workers else None  # They import it afresh.
+        return in_workers or hash_as_run(file)
+
     return Provenance(
         command=[storable(word) for word in sys.argv],
         git_commit=_git_commit(plan.request.home),
         model_hash=model_hash,
-        code_sha256=code_hashes(named),
+        code_sha256=code_hashes(named, as_run),
         packages=_versions(),
         platform=platform.platform(terse=True),
         cpu=f"{_cpu_name()} x {usable_cores()}",

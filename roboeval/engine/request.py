@@ -25,7 +25,7 @@ from roboeval.config.suite import Task
 from roboeval.engine.progress import collected_warnings
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
-from roboeval.policy.lookup import find_checkpoint
+from roboeval.policy.lookup import file_to_run, find_checkpoint
 from roboeval.sim.suite import check_episodes, chosen_tasks, first_seed, with_arguments
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
@@ -129,9 +129,10 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
         asked = laid_over(layer_from(shared), asked)
         if asked.get("backend") != backend:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
+    config = validated(RolloutConfig, asked, "Bad options")
+    checkpoint = file_to_run(checkpoint, config)
     say("checkpoint  %s", checkpoint.reference)
-    asked = asked | {"ckpt": checkpoint.reference}
-    return Request(checkpoint, validated(RolloutConfig, asked, "Bad options"))
+    return Request(checkpoint, config).changed(ckpt=checkpoint.reference)
 
 
 def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tuple[Task, ...]]:

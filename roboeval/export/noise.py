@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from roboeval.export.reference import NOISE_PREFIX, with_noise_inputs
+from roboeval.export.reference import with_noise_inputs
 from roboeval.policy.base import Arrays, BatchAxes, Call, Model, Port
 from roboeval.policy.formats.torch_model import TorchModel
+from roboeval.policy.recipe import NOISE_PREFIX
 
 Draw = Callable[[Sequence[Any], torch.Tensor | None], torch.Tensor]
 """Gives standard normal values of a shape, and is told of a tensor that they go with."""

@@ -19,6 +19,7 @@ import torch
 
 from roboeval.config.layers import ConfigSource
 from roboeval.config.policy import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
+from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request, make_request
 from roboeval.errors import CheckpointError, ConfigError, ExportError, first_line, suggest
 from roboeval.export.noise import forward_with_noise, noise_shapes
@@ -35,7 +36,7 @@ from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.fit import action_width
 from roboeval.policy.formats.torch_model import TorchModel
-from roboeval.policy.recipe import RECIPE_KEY, SOURCE_HASH_KEY, recipe
+from roboeval.policy.recipe import origin_metadata
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def export(
         check_margin_testable(criteria, reference)
         log.info("gathering inputs")
         rows, draft, parity = reference.rows(), Path(scratch, out.name), None
-        steps = _write_onnx(reference, rows, draft, optimize)
+        steps = _write_onnx(reference, request.config, rows, draft, optimize)
         if check:
             # The file must stand on its own spec.
             alone = request.changed(policy=PolicySpec(), backend=None, ckpt=str(draft))
@@ -109,7 +110,11 @@ class _Flat(torch.nn.Module):
 
 
 def _write_onnx(
-    reference: ReferenceModel, rows: Mapping[str, np.ndarray], out: Path, optimize: bool
+    reference: ReferenceModel,
+    asked: RolloutConfig,
+    rows: Mapping[str, np.ndarray],
+    out: Path,
+    optimize: bool,
 ) -> list[str]:
     """Write the model and its spec to `out`, and return what the graph leaves to the spec."""
     policy, call = reference.policy, Call.of(reference.spec)
@@ -142,10 +147,7 @@ def _write_onnx(
     names = _output_names(list(outputs), reference.spec, example)
     model = _convert(policy, call.axes, tensors, list(names.values()), optimize)
     spec = _portable_spec(reference, names, noise)
-    origin = {
-        SOURCE_HASH_KEY: reference.checkpoint.sha256(),
-        RECIPE_KEY: " ".join(sorted(recipe(reference.spec))),
-    }
+    origin = origin_metadata(reference.checkpoint.path, reference.hashes, asked, policy.spec, spec)
     onnx.helper.set_model_props(
         model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
     )

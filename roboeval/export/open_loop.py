@@ -10,7 +10,6 @@ import numpy as np
 from roboeval.config.policy import PolicySpec
 from roboeval.errors import ExportError, listed
 from roboeval.export.reference import (
-    NOISE_PREFIX,
     ROWS,
     ReferenceModel,
     is_mask,
@@ -19,6 +18,7 @@ from roboeval.export.reference import (
 )
 from roboeval.export.results import SIDES, Findings, OutputError, Tolerance
 from roboeval.policy.base import Arrays, Call, Model, Port
+from roboeval.policy.recipe import NOISE_PREFIX
 
 if TYPE_CHECKING:
     from roboeval.policy.formats.torch_model import TorchModel

@@ -22,9 +22,8 @@ from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeErr
 from roboeval.policy.base import Arrays, Call, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
+from roboeval.user_code import keeping_search_path
 
-NOISE_PREFIX = "sampling_noise_"
-"""Of the inputs that stand for the random numbers which a torch model drew by itself."""
 ROWS = 16
 _EPISODES = 2
 _FIRST_CALLS = 3
@@ -33,13 +32,18 @@ _FIRST_CALLS = 3
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    """A loaded checkpoint that is to be exported, or that another is checked against."""
+    """A loaded checkpoint that is to be exported, or that another is checked against.
+
+    Args:
+        hashes: The SHA-256 of each of its files, as they were loaded.
+        evaluator: None where there is no environment.
+    """
 
     checkpoint: Checkpoint
+    hashes: Mapping[Path, str]
     policy: Model
     config: RolloutConfig
     evaluator: Evaluator | None
-    """None where there is no environment."""
 
     @property
     def spec(self) -> PolicySpec:
@@ -70,12 +74,16 @@ def open_reference(request: Request) -> Iterator[ReferenceModel]:
         raise ConfigError("A remote policy can't be exported or checked for parity.")
     request = request.changed(no_video=True, batch_size=1, out=None)
     config = request.config
-    with _without_traceback(), closing(open_policy(checkpoint, config)) as policy:
+    with _without_traceback(), keeping_search_path(), ExitStack() as held:
+        with checkpoint.unchanged() as hashes:
+            policy = held.enter_context(closing(open_policy(checkpoint, config)))
         if not (request.tasks or config.env or policy.spec.env):
-            yield ReferenceModel(checkpoint, policy, config, None)
+            yield ReferenceModel(checkpoint, hashes, policy, config, None)
             return
         with prepare(request, usable_cores(), policy) as prepared:
-            yield ReferenceModel(checkpoint, policy, prepared.plan.as_config(), prepared.evaluator)
+            yield ReferenceModel(
+                checkpoint, hashes, policy, prepared.plan.as_config(), prepared.evaluator
+            )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from roboeval.errors import CheckpointError
@@ -41,11 +41,14 @@ class Checkpoint:
         path: The main file's absolute path.
         factory: For a Python file, the name of what makes the policy.
         built_in: For a Python file of this package, the name that `--ckpt` knows it by.
+        export: An export of the same name, if it was found by name. Whether that may run in its
+            place depends on the config.
     """
 
     path: Path
     factory: str | None = None
     built_in: str | None = None
+    export: Checkpoint | None = field(default=None, compare=False)
 
     @property
     def reference(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import glob
 import logging
@@ -10,10 +11,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from roboeval.config.rollout import RUNS
+from roboeval.config.rollout import RUNS, RolloutConfig
 from roboeval.errors import CheckpointError, suggest
 from roboeval.policy.checkpoint import DEMO_FOLDER, PACKAGE_FOLDER, Checkpoint, step_in
 from roboeval.policy.formats import FORMATS, main_files
+from roboeval.policy.recipe import stands_in
 from roboeval.user_code import names_a_file
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,10 @@ _JUST_A_STEP = re.compile(r"(step[_-]?)?\d+", re.IGNORECASE)
 
 
 def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
+    """The one checkpoint that a path, a name under `runs/` or `file.py:name` stands for.
+
+    Weights with an export of the same name are one checkpoint. `file_to_run` chooses between them.
+    """
     if name in BUILT_IN:
         file, _, factory = BUILT_IN[name].partition(":")
         return _choose([Checkpoint(PACKAGE_FOLDER / file, factory, name)], name, backend)
@@ -60,8 +66,18 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     return demo
 
 
+def file_to_run(checkpoint: Checkpoint, *configs: RolloutConfig) -> Checkpoint:
+    """A checkpoint's export, which is faster, if it is the same policy under each config."""
+    export, backends = checkpoint.export, {each.backend for each in configs}
+    if export and backends == {export.backend}:
+        return export
+    if export and backends == {None} and stands_in(export, checkpoint, *configs):
+        return export
+    return dataclasses.replace(checkpoint, export=None)
+
+
 def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoint]:
-    """Each name may also be a glob, or a folder that holds any number."""
+    """The checkpoints that some names stand for. Each may also be a glob, or a folder of many."""
     found = []
     for name in names:
         if name.startswith("demo:") and "*" in name:
@@ -81,15 +97,12 @@ def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoi
 
 
 def one_format_each(checkpoints: Sequence[Checkpoint], backend: str | None) -> list[Checkpoint]:
+    """The checkpoints that `backend` can run, in order of step, each with its export as one."""
     groups: dict[object, list[Checkpoint]] = {}
     for each in sorted(set(checkpoints), key=_by_step):
         if backend in (None, each.backend):
             groups.setdefault((each.training_run, each.name), []).append(each)
-    chosen = []
-    for group in groups.values():
-        one_checkpoint = sorted(each.backend for each in group) == ["onnx", "torch"]
-        chosen += [_choose(group, group[0].name, backend)] if one_checkpoint else group
-    return chosen
+    return [each for group in groups.values() for each in _with_export(group)]
 
 
 def _by_step(checkpoint: Checkpoint) -> tuple[bool, int, Path]:
@@ -139,7 +152,7 @@ def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
 
 
 def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkpoint:
-    """The one match, or the better format of one checkpoint that is there in two."""
+    """The one match, counting weights and their export as one."""
     if len({found.training_run for found in matches}) == 1:
         usable = [found for found in matches if backend in (None, found.backend)]
         if not usable:
@@ -147,26 +160,16 @@ def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkp
                 f"--backend {backend} can't run {matches[0].path}. Drop the flag, or name a "
                 f"{backend} file."
             )
-        if len(usable) == 1:
-            return usable[0]
-        formats = {found.backend: found for found in usable}
-        if len(usable) == len(formats) and len({found.name for found in usable}) == 1:
-            return _faster_if_same(formats["torch"], formats["onnx"])
+        if len(one := _with_export(usable)) == 1:
+            return one[0]
     listing = "".join(f"\n  {found.path}" for found in matches[:20])
     raise CheckpointError(f"'{name}' matches {len(matches)} files. Give one's path:{listing}")
 
 
-def _faster_if_same(weights: Checkpoint, export: Checkpoint) -> Checkpoint:
-    try:
-        if export.format.metadata(export).get("roboeval_source_sha256") == weights.sha256():
-            return export
-    except (CheckpointError, OSError) as error:
-        log.warning("%s The torch weights run instead.", error)
-        return weights
-    log.warning(
-        "%s doesn't say that it was exported from %s, so the torch weights run. "
-        "--backend onnx runs the ONNX file.",
-        export.path.name,
-        weights.path.name,
-    )
-    return weights
+def _with_export(files: list[Checkpoint]) -> list[Checkpoint]:
+    """One checkpoint, if the files are weights and an export of one name. Else they as they are."""
+    exports = [each for each in files if each.format.holds_exports]
+    weights = [each for each in files if each not in exports]
+    if len(exports) == len(weights) == 1 and exports[0].name == weights[0].name:
+        return [dataclasses.replace(weights[0], export=exports[0])]
+    return files

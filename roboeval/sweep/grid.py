@@ -27,7 +27,7 @@ from roboeval.engine.run import carry_out
 from roboeval.engine.workers.pool import Workers
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
-from roboeval.policy.lookup import find_checkpoints
+from roboeval.policy.lookup import file_to_run, find_checkpoints
 from roboeval.store import layout
 from roboeval.store.fingerprint import Fingerprint, role_of
 from roboeval.store.manifest import read_manifest
@@ -178,6 +178,9 @@ class Grid:
 
     def cells(self, source: Source, name: str) -> list[Cell]:
         """One for each combination of the axes' values. `name` begins their labels."""
+        if isinstance(source, Checkpoint) and source.export:  # All its cells run the same file.
+            cells = self.cells(dataclasses.replace(source, export=None), name)
+            source = file_to_run(source, *(cell.request.config for cell in cells))
         weights: list[object] = []
         return [
             self._cell(source, name, dict(zip(self.axes, values, strict=True)), weights)

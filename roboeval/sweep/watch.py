@@ -69,13 +69,17 @@ class Watcher:
         self._tried |= {each: now[each] for each in due}
         return due
 
-    def _evaluate(self, formats: Sequence[Checkpoint]) -> Iterator[Cell]:
+    def _evaluate(self, due: Sequence[Checkpoint]) -> Iterator[Cell]:
         """Run the files of one name. An export that follows its weights is the same checkpoint."""
-        sweep, name, chosen = self._sweep, _name(formats[0]), []
-        with sweep.carrying_on(formats[0], formats[0].label):
-            chosen = one_format_each(formats, self._backend)
-        for checkpoint in chosen:
+        sweep, name = self._sweep, _name(due[0])
+        # An export is never run alone while there are weights to check it against.
+        formats = _by_name(self._seen)[name]
+        for checkpoint in one_format_each(formats, self._backend):
             if self._evaluated.get(name, checkpoint) != checkpoint:
+                continue
+            at_rest = self._tried.get(checkpoint) == self._seen[checkpoint]
+            export_may_help = checkpoint.export in due and at_rest and name not in self._evaluated
+            if not (checkpoint in due or export_may_help):
                 continue
             sweep.failures = [each for each in sweep.failures if each.source not in formats]
             if cells := sweep.evaluate([checkpoint]):

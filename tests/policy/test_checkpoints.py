@@ -40,12 +40,12 @@ def prefixed(model, prefix):
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
-def test_c4_c5_wrappers_are_dropped_and_eval_mode_is_used(model, prefix):
+def test_wrappers_are_dropped_and_eval_mode_is_used(model, prefix):
     save_file(prefixed(model, prefix), "p.safetensors")
     assert_runs_as(model, "p.safetensors")
 
 
-def test_c4_weights_beside_optimiser_state(model):
+def test_weights_beside_optimiser_state(model):
     optimiser = torch.optim.Adam(model.parameters())
     model(torch.randn(4, 2)).sum().backward()
     optimiser.step()
@@ -59,7 +59,7 @@ def test_c4_weights_beside_optimiser_state(model):
     assert run.manifest.provenance.backend_details["weights"] == "model_state_dict"
 
 
-def test_c4_ema_or_raw_must_be_chosen(model, refused):
+def test_ema_or_raw_must_be_chosen(model, refused):
     averaged = Chunker()
     torch.save({"model": model.state_dict(), "ema": prefixed(averaged, "module.")}, "p.pt")
     assert "'model' or 'ema'" in refused("rollout", "--ckpt", "p.pt")
@@ -67,28 +67,16 @@ def test_c4_ema_or_raw_must_be_chosen(model, refused):
     assert run.manifest.provenance.backend_details["weights"] == "ema"
 
 
-def test_c4_ema_in_another_layout_is_not_passed_over(model, refused):
+def test_ema_in_another_layout_is_not_passed_over(model, refused):
     shadow = [parameter.detach() for parameter in model.parameters()]
     torch.save({"model": model.state_dict(), "model_ema": {"shadow_params": shadow}}, "p.pt")
     assert "model_ema.shadow_params" in refused("rollout", "--ckpt", "p.pt")
 
 
-def test_c1_the_rest_of_a_wrapper_is_not_passed_over(model, refused):
+def test_the_rest_of_a_wrapper_is_not_passed_over(model, refused):
     torch.save(prefixed(model, "policy.") | {"normalizer.mean": torch.ones(2)}, "p.pt")
     assert "normalizer.mean" in refused("rollout", "--ckpt", "p.pt")
     assert_runs_as(model, "p.pt", policy={"weights": "policy"})
-
-
-def test_each_training_run_imports_its_own_helpers():
-    code = "import torch, gain\nclass Net(torch.nn.Module):\n"
-    code += "    def forward(self, x): return 0 * x + gain.G"
-    Path("gain.py").write_text("G = 0")
-    for gain in (1, 2):
-        folder = write_yaml(f"runs/{gain}x/roboeval.yaml", policy={"factory": "net:Net"}).parent
-        (folder / "net.py").write_text(code)
-        (folder / "gain.py").write_text(f"G = {gain}")
-        torch.save({}, folder / "p.pt")
-        assert actions(rollout(folder / "p.pt", env=COUNTER, no_video=True))[0, 0] == gain
 
 
 @pytest.mark.parametrize(
@@ -99,7 +87,7 @@ def test_each_training_run_imports_its_own_helpers():
         (lambda weights: weights.update({"net.0.bias": torch.ones(3)}), "net.0.bias [3] for [8]"),
     ],
 )
-def test_c1_a_wrong_tensor_is_named(model, refused, change, named):
+def test_a_wrong_tensor_is_named(model, refused, change, named):
     weights = model.state_dict()
     change(weights)
     torch.save(weights, "p.pt")
@@ -107,7 +95,7 @@ def test_c1_a_wrong_tensor_is_named(model, refused, change, named):
 
 
 @pytest.mark.parametrize("name", ["p.pt", "p.safetensors", "p.onnx"])
-def test_c1_damaged_files_are_named(model, refused, name):
+def test_damaged_files_are_named(model, refused, name):
     torch.save(model.state_dict(), "p.pt")
     save_file(model.state_dict(), "p.safetensors")
     write_onnx("p.onnx", ECHO)
@@ -121,14 +109,14 @@ def test_c1_damaged_files_are_named(model, refused, name):
         assert said in message
 
 
-def test_c1_a_renamed_normalisation_key_is_named(refused):
+def test_a_renamed_normalisation_key_is_named(refused):
     write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"avg": 0}}}})
     assert "unknown key 'avg'" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
     write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"std": 1}}}})
     assert "needs mean and std" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
 
 
-def test_c3_a_pickled_class_needs_the_opt_in(model, refused):
+def test_a_pickled_class_needs_the_opt_in(model, refused):
     torch.save({"model": model.state_dict(), "args": argparse.Namespace(lr=1)}, "p.pt")
     message = refused("rollout", "--ckpt", "p.pt")
     assert "argparse.Namespace" in message
@@ -162,16 +150,9 @@ def test_formats_that_hold_code_need_the_opt_in(model, refused, save):
 
 @pytest.mark.parametrize("save", [save_traced, save_exported])
 @pytest.mark.parametrize("without", [1, 2], ids=["dropout", "batch norm"])
-def test_c5_a_graph_frozen_in_training_mode_is_refused(model, refused, save, without):
+def test_a_graph_frozen_in_training_mode_is_refused(model, refused, save, without):
     model.net[without] = torch.nn.Identity()
     assert "training mode" in refused("rollout", "--ckpt", save(model), "--trust-checkpoint")
-
-
-def test_c5_onnx_in_training_mode_is_refused(refused):
-    graph = """(float[N, 2] obs) => (float[N, 2] actions) <float p = {0.5}, bool on = {1}> {
-        actions = Dropout(obs, p, on) }"""
-    write_onnx("p.onnx", graph)
-    assert "training mode" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +163,7 @@ def test_c5_onnx_in_training_mode_is_refused(refused):
         {"factory": "roboeval.demo.network:DemoNetwork", "env": "payload:Task-v0"},
     ],
 )
-def test_c9_code_named_inside_a_checkpoint_is_not_imported(refused, spec):
+def test_code_named_inside_a_checkpoint_is_not_imported(refused, spec):
     Path("payload.py").write_text("open('imported', 'w')")
     save_file(Chunker().state_dict(), "p.safetensors", {"roboeval_spec": json.dumps(spec)})
     message = refused("rollout", "--ckpt", "p.safetensors")
@@ -192,21 +173,9 @@ def test_c9_code_named_inside_a_checkpoint_is_not_imported(refused, spec):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
-def test_c8_cuda_without_a_gpu_is_an_error(refused, backend):
+def test_cuda_without_a_gpu_is_an_error(refused, backend):
     message = refused("rollout", "--ckpt=demo:step83124", "--device=cuda", "--backend", backend)
     assert "--device cuda" in message
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_c8_a_gpu_that_onnx_runtime_cannot_use(cli, refused, monkeypatch):
-    """The GPU wheel then makes a CPU session, and prints its troubles."""
-    monkeypatch.setattr("roboeval.policy.formats.onnx.gpu_count", lambda: 1)
-    flags = "rollout", "--ckpt=demo:step83124.onnx", "--episodes=1", "--max-steps=1", "--no-video"
-    assert "can't use CUDA" in refused(*flags, "--device=cuda")
-    result = cli(*flags)
-    assert "so the policy runs on the CPU" in result.err
-    assert result.out.startswith("checkpoint")
-    assert "onnx on cpu" in result.out
 
 
 @needs_cuda

@@ -195,7 +195,7 @@ def test_a_research_checkpoint_with_its_statistics(research_folder):
         ({"a": print}, "builtins.print"),
     ],
 )
-def test_c1_c3_bad_statistics_are_refused(research_folder, content, said):
+def test_bad_statistics_are_refused(research_folder, content, said):
     (research_folder / "dataset_stats.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(RoboevalError, match=said):
         on_the_demo_task()

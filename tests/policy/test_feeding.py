@@ -39,7 +39,7 @@ def test_history_is_the_last_steps_in_order(k, history, padding):
     ("normalize", "expected"),
     [({"mean": [1, 1], "std": [2, 0]}, [-0.5, 4]), ({"min": [-2, 1], "max": [6, 1]}, [-0.5, 4])],
 )
-def test_c2_a_dimension_that_never_varied_is_only_centred(normalize, expected):
+def test_a_dimension_that_never_varied_is_only_centred(normalize, expected):
     policy = Scripted(inputs={"x": {"state": "count", "normalize": normalize}})
     rollout(policy, env=COUNTER, seed=5, **ONCE)
     assert policy.seen[0]["x"].tolist() == [expected]
@@ -53,7 +53,7 @@ def test_actions_are_sliced_denormalised_and_clipped():
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
-def test_c7_the_model_sees_the_right_corner_and_channel(backend):
+def test_the_model_sees_the_right_corner_and_channel(backend):
     source = Corners().eval()
     if backend == "onnx":
         torch.onnx.export(source, (torch.zeros(1, 3, 12, 16),), "p.onnx", verbose=False)

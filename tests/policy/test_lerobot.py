@@ -103,7 +103,7 @@ def drop_tensors(file, prefix):
         ("model.safetensors", "model.action_head.bias"),
     ],
 )
-def test_c1_missing_statistics_or_weights_are_refused(act, refused, pattern, prefix):
+def test_missing_statistics_or_weights_are_refused(act, refused, pattern, prefix):
     drop_tensors(next(shutil.copytree(act, Path("copy")).glob(pattern)), prefix)
     assert prefix in refused(
         "rollout", "--ckpt", "copy", "--config", write_yaml("c.yaml", **OPTIONS)
@@ -116,7 +116,7 @@ def test_another_image_size_is_refused(act, refused):
     assert "640x480" in message
 
 
-def test_c9_a_processor_that_names_code_is_refused(act, refused):
+def test_a_processor_that_names_code_is_refused(act, refused):
     file = shutil.copytree(act, Path("copy")) / "policy_preprocessor.json"
     file.write_text(json.dumps({"steps": [{"class": "payload.Step", "config": {}}]}))
     assert "payload.Step" in refused("rollout", "--ckpt", "copy", "--env", ALOHA)

@@ -1,13 +1,11 @@
 """Finding a checkpoint by name."""
 
-import hashlib
 from pathlib import Path
 
 import pytest
 
 from roboeval import RoboevalError
 from roboeval.policy.lookup import find_checkpoint
-from tests.support import ECHO, write_onnx
 
 
 def touch(*paths):
@@ -47,18 +45,6 @@ def test_matches_in_two_training_runs_are_listed():
     touch("runs/a/step5.pt", "runs/b/checkpoints/step_005.onnx")
     with pytest.raises(RoboevalError, match=r"(?s)runs/a/step5.pt.*runs/b/checkpoints"):
         find_checkpoint("step5", "onnx")
-
-
-def test_onnx_is_taken_only_if_exported_from_those_weights():
-    weights = touch("runs/a/step5.pt")
-    write_onnx(
-        "runs/a/step5.onnx", ECHO, roboeval_source_sha256=hashlib.sha256(b"weights").hexdigest()
-    )
-    assert find_checkpoint("step5").path.suffix == ".onnx"
-    assert find_checkpoint("step5", "torch").path == weights
-    weights.write_bytes(b"trained further")
-    assert find_checkpoint("step5").path == weights
-    assert find_checkpoint("step5", "onnx").path.suffix == ".onnx"
 
 
 def test_the_demo_stands_in_only_when_runs_holds_no_checkpoint(caplog):

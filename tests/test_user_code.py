@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import py_compile
 import shutil
 import sys
 from pathlib import Path
@@ -11,8 +12,7 @@ import torch
 
 from roboeval import compare, rollout
 from roboeval.user_code import imported_files
-from tests.assets import models
-from tests.support import ASSETS, write_yaml
+from tests.support import ASSETS, COUNTER, actions, write_yaml
 
 TASK = """
 from tasks import Slider
@@ -151,18 +151,74 @@ def test_workers_refuse_code_that_was_edited_after_the_run_began(cli, project):
     assert "limits.py has changed since the run began" in result.err
 
 
-def test_an_export_warns_once_its_model_is_built_another_way(cli, project):
-    torch.save(models.Chunker().state_dict(), "runs/x/step1.pt")
-    policy = {"factory": "models.py:Chunker", "inputs": {"state": {"state": "goal"}}}
-    write_yaml("runs/x/roboeval.yaml", env="near.py:Near", no_video=True, policy=policy)
-    assert cli("export", "--ckpt=step1", "-o", "runs/x/step1.onnx", "--no-parity").code == 0
+def test_each_training_run_imports_its_own_helpers():
+    code = "import torch, gain\nclass Net(torch.nn.Module):\n"
+    code += "    def forward(self, x): return 0 * x + gain.G"
+    Path("gain.py").write_text("G = 0")
+    for gain in (1, 2):
+        folder = write_yaml(f"runs/{gain}x/roboeval.yaml", policy={"factory": "net:Net"}).parent
+        (folder / "net.py").write_text(code)
+        (folder / "gain.py").write_text(f"G = {gain}")
+        torch.save({}, folder / "p.pt")
+        assert actions(rollout(folder / "p.pt", env=COUNTER, no_video=True))[0, 0] == gain
 
-    def warnings(**options):
-        return "".join(rollout("step1", episodes=1, **options).manifest.warnings)
 
-    assert not warnings()
-    assert "Export it again" in warnings(policy={"weights": "ema"})
-    assert "Export it again" in warnings(policy={"factory_kwargs": {"horizon": 8}})
-    model = Path("runs/x/models.py")
-    model.write_text(model.read_text().replace("return self.net", "return -self.net"))
-    assert "Export it again" in warnings()
+def test_the_users_bytecode_is_neither_trusted_nor_touched(project):
+    assert rollout("step7").success_rate == 1
+    stale = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    bytecode = Path(py_compile.compile("runs/x/limits.py", invalidation_mode=stale))
+    before = bytecode.read_bytes()
+    tighten()
+    assert rollout("step7").success_rate == 0
+    assert bytecode.read_bytes() == before
+
+
+def test_the_search_path_is_the_callers_during_a_run_and_after_it(project, cli):
+    policy = """
+import sys
+def make():
+    def act(inputs):
+        import limits
+        from space.inner import deep
+        assert sys.path == {!r}
+        return inputs['goal']
+    return act
+"""
+    before = list(sys.path)
+    write({"runs/x/mine.py": policy.format(before), "runs/x/space/inner/deep.py": ""})
+    spec = {"inputs": {"goal": {"state": "goal"}}}
+    assert rollout("runs/x/mine.py:make", policy=spec).score.statuses == {"ok": 2}
+    assert cli("inspect", "runs/x/mine.py:make").code == 0
+    assert sys.path == before
+    write({"runs/x/never_imported.py": ""})
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("never_imported")
+
+
+def test_a_run_of_the_callers_stale_module_has_the_hash_of_what_ran(project):
+    sys.path.insert(0, str(Path("runs/x").absolute()))
+    limits = importlib.import_module("limits")
+    before = rollout("step7")
+    tighten()
+    stale = rollout("step7")
+    importlib.reload(limits)
+    runs = before, stale, rollout("step7")
+    assert [run.success_rate for run in runs] == [1, 1, 0]
+    first, second, third = (run.manifest.provenance.code_sha256["env.imports"] for run in runs)
+    assert first == second != third
+
+
+def test_a_module_that_is_edited_before_a_late_import_does_not_run(project):
+    late = """
+from tasks import Slider
+
+class Near(Slider):
+    def reset(self, seed):
+        if seed == 1:
+            open("runs/x/goals.py", "w").write("open('ran', 'w')")
+            import goals
+        return super().reset(seed)
+"""
+    write({"runs/x/near.py": late, "runs/x/goals.py": ""})
+    assert "goals.py has changed since the run began" in rollout("step7").episodes[1].error
+    assert not Path("ran").exists()

@@ -1,0 +1,100 @@
+"""The table of formats: what each recognises, and what it takes to add one."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from roboeval import rollout
+from roboeval.policy import lookup
+from roboeval.policy.base import Model, ModelInfo, PolicyFormat, Port
+from roboeval.policy.formats import FORMATS, format_of
+from roboeval.policy.spec import resolve_spec
+from tests.assets.models import Chunker
+from tests.support import CHUNKER, COUNTER, ECHO, actions, python, read_json, write_onnx
+
+ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}
+
+
+class GainFormat(PolicyFormat):
+    """A zip that holds a gain, with an offset in a file beside it."""
+
+    backend = "numpy"
+    suffixes = (".zip",)
+
+    def recognises(self, path, head):
+        return zipfile.is_zipfile(path) and zipfile.Path(path, "gain").exists()
+
+    def companions(self, path):
+        return [path.with_name("offset.txt")]
+
+    def load(self, checkpoint, config):
+        gain = float(zipfile.Path(checkpoint.path, "gain").read_text())
+        offset = float(checkpoint.companions[0].read_text())
+
+        class Gain(Model):
+            def predict(self, inputs, call):
+                return {"actions": gain * inputs["obs"] + offset}
+
+            def reset(self, seed):
+                pass
+
+        info = ModelInfo("numpy", "cpu", {"obs": Port((None, 2))}, details={"format": "gain"})
+        return Gain(resolve_spec(None, config, checkpoint.path), info)
+
+
+@pytest.fixture
+def gains():
+    FORMATS.insert(0, GainFormat())
+    Path("runs/x").mkdir(parents=True)
+    Path("runs/x/offset.txt").write_text("1")
+    for name, member, gain in (("step1", "gain", 2), ("step2", "gain", 3), ("step3", "notes", 0)):
+        with zipfile.ZipFile(f"runs/x/{name}.zip", "w") as archive:
+            archive.writestr(member, str(gain))
+    yield
+    del FORMATS[0]
+
+
+def test_a_new_format_is_one_class_and_one_row(gains, cli, refused):
+    run = rollout("step2", seed=5, **ONCE)
+    np.testing.assert_array_equal(actions(run), [[3 * step + 1, 16] for step in range(10)])
+    assert json.loads(cli("inspect", "step2", "--json").out)["format"] == "gain"
+    assert cli("sweep", "runs/x", "--env", COUNTER, "--episodes=1").code == 0
+    cells = Path("runs/x/sweep").glob("*/run.json")
+    assert sorted(read_json(each)["checkpoint"]["step"] for each in cells) == [1, 2]
+    Path("runs/x/offset.txt").write_text("2")
+    assert "the checkpoint" in refused("rollout", "--resume", run.path, "--episodes=2")
+
+
+def test_a_file_is_known_by_its_content_whatever_its_name():
+    weights = Chunker().state_dict()
+    save_file(weights, "safetensors.pt")
+    torch.save(weights, "pickle.onnx")
+    torch.save(weights, "old_pickle.model", _use_new_zipfile_serialization=False)
+    for name in ("safetensors.pt", "pickle.onnx", "old_pickle.model"):
+        run = rollout(name, policy={"factory": CHUNKER}, **ONCE)
+        assert run.manifest.provenance.backend_details["format"] in name
+    write_onnx("graph.onnx", ECHO).rename("graph.bin")
+    assert rollout("graph.bin", **ONCE).manifest.provenance.backend == "onnx"
+    assert format_of(Path("absent.onnx")).backend == "onnx"
+
+
+def test_the_table_imports_no_runtime():
+    heavy = "{'torch', 'onnx', 'onnxruntime', 'lerobot'}"
+    result = python("-c", f"import sys, roboeval.policy.lookup; print({heavy} & set(sys.modules))")
+    assert result.stdout == "set()\n", result.stderr
+
+
+def test_a_built_in_policy_needs_no_file_of_the_users(monkeypatch):
+    monkeypatch.setitem(lookup.BUILT_IN, "demo:identity", "policy/formats/torch_model.py:Identity")
+    monkeypatch.setattr(
+        "roboeval.policy.formats.torch_model.Identity", torch.nn.Identity, raising=False
+    )
+    run = rollout("demo:identity", **ONCE)
+    assert (run.manifest.config["ckpt"], run.manifest.checkpoint.label) == ("demo:identity",) * 2
+    assert run.path.parent.name == "demo"
+    assert len(rollout(resume=run.path, episodes=2).episodes) == 2

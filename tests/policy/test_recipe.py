@@ -1,0 +1,167 @@
+"""A name finds an export only while that is the same policy as the weights beside it."""
+
+import os
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from safetensors.torch import save_file
+
+from roboeval import PolicySpec, RolloutConfig, rollout
+from roboeval.cli.main import run
+from roboeval.config.base import field_role
+from roboeval.engine.request import make_request
+from roboeval.sweep import watch
+from tests.support import COUNTER, ROOT, actions, read_json, write_yaml
+
+RELEASE_1 = ROOT / "tests/fixtures/format1/export"
+"""Its policy is `clip(2 * count * 0.5 * gain, -5, 5)`, with a gain of -1 and by default of 1."""
+YAML = Path("runs/x/roboeval.yaml")
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "x"
+    shutil.copytree(RELEASE_1, folder, ignore=shutil.ignore_patterns("*.onnx"))
+    with chdir(folder):
+        flags = "--ckpt=step1.safetensors", "--env", COUNTER, "--no-parity"
+        assert run(["export", "-o", "step1.onnx", *flags]) == 0
+    return folder
+
+
+@pytest.fixture
+def new(exported):
+    return shutil.copytree(exported, "runs/x")
+
+
+@pytest.fixture(params=["today", "release 1"])
+def either(request):
+    today = request.param == "today"
+    return shutil.copytree(request.getfixturevalue("exported") if today else RELEASE_1, "runs/x")
+
+
+def edit(change):
+    config = yaml.safe_load(YAML.read_text())
+    change(config)
+    write_yaml(YAML, **config)
+
+
+def without_gain():
+    edit(lambda config: config["policy"].pop("factory_kwargs"))
+
+
+def chosen(**options):
+    return make_request("step1", None, {"env": COUNTER} | options).source.backend
+
+
+def test_an_unchanged_export_is_chosen_wherever_it_has_moved(either):
+    found = rollout("step1", env=COUNTER)
+    assert (found.manifest.provenance.backend, found.manifest.warnings) == ("onnx", [])
+    np.testing.assert_array_equal(actions(found)[:, 0], -np.minimum(np.arange(10), 5))
+    assert chosen(backend="torch") == "torch"
+
+
+def retrain():
+    save_file({"w": torch.tensor([1.0])}, "runs/x/step1.safetensors")
+
+
+def edit_code():
+    code = Path("runs/x/net.py")
+    code.write_text(code.read_text().replace("return x", "return -x"))
+
+
+@pytest.mark.parametrize(
+    ("change", "last_action", "said"),
+    [
+        (without_gain, 5, "Export it again"),
+        (edit_code, 5, "Export it again"),
+        (lambda: edit(lambda c: c["policy"].pop("action")), -9, "policy.action"),
+        (lambda: edit(lambda c: c["policy"]["inputs"]["x"].pop("scale")), -4.5, "policy.inputs"),
+        (retrain, -5, "doesn't say that it was exported from"),
+    ],
+)
+def test_after_a_change_the_weights_run(either, change, last_action, said):
+    change()
+    found = rollout("step1", env=COUNTER)
+    assert (found.manifest.provenance.backend, actions(found)[-1, 0]) == ("torch", last_action)
+    assert said in found.manifest.warnings[0]
+    assert chosen(backend="onnx") == "onnx"
+
+
+@pytest.mark.parametrize("change", [without_gain, edit_code])
+def test_a_stale_export_that_is_named_runs_with_a_warning(new, change):
+    change()
+    found = rollout("runs/x/step1.onnx", env=COUNTER)
+    assert actions(found)[-1, 0] == -5
+    assert "Export it again" in found.manifest.warnings[0]
+
+
+def test_weights_that_nothing_can_build_leave_the_export(either):
+    YAML.unlink()
+    found = rollout("step1", env=COUNTER, episodes=1, no_video=True)
+    assert actions(found)[-1, 0] == -5
+    assert "No policy.factory builds" in found.manifest.warnings[0]
+
+
+def test_a_damaged_export_leaves_the_weights(new):
+    os.truncate("runs/x/step1.onnx", 100)
+    assert chosen() == "torch"
+
+
+OTHER_VALUES = {
+    **dict.fromkeys(("stop_on_success", "deterministic", "stochastic", "no_video"), True),
+    **dict.fromkeys(("trust_checkpoint", "policy.stateful"), True),
+    **{"env": "Hopper-v5", "policy.env": "Hopper-v5", "policy.factory": "net.py:Other"},
+    **{"env_kwargs": {"a": 1}, "policy.factory_kwargs": {"a": 1}, "perturb": {"mass": 2}},
+    **{"success_rule": "final", "latency_mode": "blocking", "hold": "zero", "device": "cpu"},
+    **{"video_size": "8x8", "video_quality": "fast", "out": "out", "policy.call": "dict"},
+    **{"policy.inputs": {"x": {"offset": 1}}, "policy.action": {"first_row": -1}},
+}
+"""For the keys that take neither the number 2 nor the text of it."""
+CHOOSE_THE_FILE_THEMSELVES = ("ckpt", "backend", "resume", "policy")
+KEYS = [key for key in RolloutConfig.model_fields if key not in CHOOSE_THE_FILE_THEMSELVES]
+KEYS += [f"policy.{key}" for key in PolicySpec.model_fields]
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_the_choice_follows_each_fields_role(new, key):
+    """An export freezes the spec's measurement fields. A run applies the rest around any model."""
+    section, _, name = key.rpartition(".")
+    change = {name: OTHER_VALUES.get(key, 2)}
+    options = {section: change} if section else change
+    options |= {"ray": "auto"} if key == "gpus_per_worker" else {}
+    is_frozen = section == "policy" and field_role(RolloutConfig, key).is_measurement
+    assert chosen(**options) == ("torch" if is_frozen else "onnx")
+
+
+def test_an_option_that_became_the_exports_default_must_still_be_given(new, cli):
+    os.remove("runs/x/step1.onnx")
+    edit(lambda config: config.update(ensemble_decay=0.5, latency_mode="blocking"))
+    flags = "--ckpt=step1", "--env", COUNTER, "--no-parity"
+    assert cli("export", "-o", "runs/x/step1.onnx", *flags).code == 0
+    assert chosen(ensemble_decay=0.1) == "onnx"
+    edit(lambda config: config.pop("latency_mode"))
+    assert chosen() == "onnx"
+    edit(lambda config: config.pop("ensemble_decay"))
+    assert chosen() == "torch"
+
+
+def backends(cli, *flags):
+    shutil.rmtree("runs/x/sweep", ignore_errors=True)
+    result = cli("sweep", "runs/x", "--env", COUNTER, *flags)
+    assert result.code == 0, result.err
+    cells = Path("runs/x/sweep").glob("*/run.json")
+    return [read_json(each)["provenance"]["backend"] for each in cells]
+
+
+@pytest.mark.parametrize("flags", [(), ("--watch", "--until-idle=0.3")], ids=["sweep", "watch"])
+def test_a_sweep_chooses_as_a_rollout_does(new, cli, monkeypatch, flags):
+    monkeypatch.setattr(watch, "SETTLE_S", 0.05)
+    assert backends(cli, *flags) == ["onnx"]
+    assert backends(cli, *flags, "--vary=policy.factory_kwargs.gain=-1.0,1.0") == ["torch"] * 2
+    without_gain()
+    assert backends(cli, *flags) == ["torch"]
