@@ -15,6 +15,7 @@ from roboeval import PolicySpec, RolloutConfig, rollout
 from roboeval.cli.main import run
 from roboeval.config.base import field_role
 from roboeval.engine.request import make_request
+from roboeval.policy.lookup import file_to_run, find_checkpoint
 from roboeval.sweep import watch
 from tests.support import COUNTER, ROOT, actions, read_json, write_yaml
 
@@ -113,29 +114,27 @@ def test_a_damaged_export_leaves_the_weights(new):
 
 
 OTHER_VALUES = {
-    **dict.fromkeys(("stop_on_success", "deterministic", "stochastic", "no_video"), True),
-    **dict.fromkeys(("trust_checkpoint", "policy.stateful"), True),
-    **{"env": "Hopper-v5", "policy.env": "Hopper-v5", "policy.factory": "net.py:Other"},
-    **{"env_kwargs": {"a": 1}, "policy.factory_kwargs": {"a": 1}, "perturb": {"mass": 2}},
-    **{"success_rule": "final", "latency_mode": "blocking", "hold": "zero", "device": "cpu"},
-    **{"video_size": "8x8", "video_quality": "fast", "out": "out", "policy.call": "dict"},
-    **{"policy.inputs": {"x": {"offset": 1}}, "policy.action": {"first_row": -1}},
+    "factory_kwargs": {"a": 1},
+    "inputs": {"x": {"offset": 1}},
+    "action": {"first_row": -1},
+    "call": "dict",
+    "stateful": True,
 }
-"""For the keys that take neither the number 2 nor the text of it."""
-CHOOSE_THE_FILE_THEMSELVES = ("ckpt", "backend", "resume", "policy")
-KEYS = [key for key in RolloutConfig.model_fields if key not in CHOOSE_THE_FILE_THEMSELVES]
-KEYS += [f"policy.{key}" for key in PolicySpec.model_fields]
+"""For the fields of the spec that take neither the number 2 nor the text of it."""
 
 
-@pytest.mark.parametrize("key", KEYS)
-def test_the_choice_follows_each_fields_role(new, key):
-    """An export freezes the spec's measurement fields. A run applies the rest around any model."""
-    section, _, name = key.rpartition(".")
-    change = {name: OTHER_VALUES.get(key, 2)}
-    options = {section: change} if section else change
-    options |= {"ray": "auto"} if key == "gpus_per_worker" else {}
-    is_frozen = section == "policy" and field_role(RolloutConfig, key).is_measurement
-    assert chosen(**options) == ("torch" if is_frozen else "onnx")
+@pytest.mark.parametrize("name", PolicySpec.model_fields)
+def test_a_field_of_the_spec_bears_on_the_choice_if_it_bears_on_scores(new, name):
+    is_measurement = field_role(RolloutConfig, f"policy.{name}").is_measurement
+    assert chosen(policy={name: OTHER_VALUES.get(name, 2)}) == (
+        "torch" if is_measurement else "onnx"
+    )
+
+
+@pytest.mark.parametrize("name", sorted(RolloutConfig.model_fields.keys() - {"policy", "backend"}))
+def test_an_option_that_a_run_applies_around_the_model_leaves_the_export(new, name):
+    config = make_request("step1", None, {"env": COUNTER}).config.model_copy(update={name: 2})
+    assert file_to_run(find_checkpoint("step1"), config).backend == "onnx"
 
 
 def test_an_option_that_became_the_exports_default_must_still_be_given(new, cli):
