@@ -5,4 +5,6 @@ policy:
   timeout_s: 30
   inputs:
     state: {state: qpos}
-    images.cam_high: {camera: top, size: 224x224, dtype: uint8}
+    # Drawn at the size of the training data, and padded as openpi's own client does it.
+    images.cam_high:
+      {camera: top, size: 640x480, resize: 224x224, pad: true, interpolation: antialiased, dtype: uint8}

@@ -9,6 +9,7 @@ import imageio_ffmpeg
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 import yaml
 
 from roboeval import PolicySpec, rollout
@@ -41,7 +42,9 @@ class Scripted:
 
 def write_onnx(path, graph, spec=None, **metadata):
     """`graph` is in ONNX's own text syntax."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> policy {graph}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 2]> policy {graph}'
+    )
     if spec is not None:
         metadata["roboeval_spec"] = json.dumps(spec)
     onnx.helper.set_model_props(model, metadata)
@@ -121,3 +124,11 @@ def edit_json(path, change):
     data = read_json(path)
     change(data)
     Path(path).write_text(json.dumps(data))
+
+
+def openpi_python():
+    """The interpreter that has openpi-client, which pins numpy below 2."""
+    executable = Path(sys.prefix).with_name(".venv-openpi") / "bin/python"
+    if not executable.exists():
+        pytest.skip("needs `make .venv-openpi`")
+    return executable

@@ -14,7 +14,7 @@ import yaml
 import roboeval
 from roboeval.cli.main import app
 from roboeval.config.env import Perturbation
-from roboeval.config.policy import ActionSpec, InputSpec, Normalize
+from roboeval.config.policy import ActionSpec, Gripper, InputSpec, Normalize
 from tests.support import CONFIGS, ROOT, contents, counter_run, read_json
 from tools.write_schemas import FOLDER, MODELS, schema_of
 
@@ -50,8 +50,11 @@ KEYS = {
         stateful factory factory_kwargs weights call statistics prompt timeout_s""",
     InputSpec: """state camera past_actions return_to_go step_index padding_mask noise constant
         previous_output join size resize interpolation pixel_max one_hot shape normalize scale
-        offset clip layout dtype history padding flatten batch_axis action_units""",
-    ActionSpec: "output deterministic_output deterministic first_row normalize clip mask",
+        offset clip layout dtype history padding flatten batch_axis action_units
+        instruction flip rotate crop pad transform""",
+    ActionSpec: "output deterministic_output deterministic first_row normalize clip mask "
+    "gripper transform",
+    Gripper: "index threshold sign",
     Normalize: "mean std min max",
     Perturbation: "state_noise action_noise pixel_noise camera_offset light mass friction",
     roboeval.EnvSpec: """state action_dim action_branches hold control_hz max_steps cameras

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from roboeval.config.base import validated
+from roboeval.config.policy import with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import ConfigError
 from roboeval.user_code import anchored
@@ -109,6 +110,7 @@ def _anchor_paths(layer: Layer, folder: Path) -> None:
     for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
         if section.get(key):
             section[key] = anchored(section[key], folder)
+    policy.update(with_transforms(policy, lambda name: anchored(name, folder)))
     if layer.get("suite"):
         layer["suite"] = tuple(_anchored_suite(name, folder) for name in layer["suite"])
     if policy.get("statistics") and (folder / policy["statistics"]).is_file():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -93,14 +94,25 @@ class InputSpec(Frozen):
     """Source: an output of the call before, and zeros at the first."""
     join: tuple[InputSpec, ...] | None = None
     """Source: other inputs, flattened and joined."""
+    instruction: bool = False
+    """Source: the task's text, one string for each episode of the batch."""
 
     action_units: Literal["env", "model"] = "env"
     """Past actions as the environment got them, or with `action.normalize` applied again."""
     size: Size | None = None
     """The size that a camera is drawn at."""
+    flip: Literal["horizontal", "vertical"] | None = None
+    """Mirror the upright frame: left to right, or top to bottom."""
+    rotate: Literal[0, 90, 180, 270] = 0
+    """Degrees, anticlockwise."""
+    crop: Size | None = None
+    """The size of the part to keep, in the middle."""
     resize: Size | None = None
     """The size that the frame is then scaled to."""
-    interpolation: Literal["area", "linear", "cubic", "nearest"] = "area"
+    pad: bool = False
+    """Keep the frame's proportions in `resize`, and fill the rest with black."""
+    interpolation: Literal["area", "linear", "cubic", "nearest", "antialiased"] = "area"
+    """OpenCV's method of that name. `antialiased` is Pillow's bilinear one."""
     pixel_max: PositiveFloat = 1.0
     """The value of white in a floating-point image."""
     one_hot: Count | None = None
@@ -114,6 +126,8 @@ class InputSpec(Frozen):
     layout: Literal["chw", "hwc"] = "chw"
     dtype: Dtype | None = None
     """The model's own if its file says, else float32."""
+    transform: str | None = None
+    """`file.py:function`, from one step's array to the array that the model gets."""
     history: Annotated[Count, Field(le=MAX_HISTORY)] | None = None
     """Stack this many consecutive steps, oldest first, on an axis after the batch."""
     padding: Literal["repeat", "zeros"] = "repeat"
@@ -149,9 +163,22 @@ class InputSpec(Frozen):
 
 SOURCES = (
     *("state", "camera", "past_actions", "return_to_go", "step_index", "padding_mask", "noise"),
-    *("constant", "previous_output", "join"),
+    *("constant", "previous_output", "join", "instruction"),
 )
-IMAGE_OPTIONS = ("size", "resize", "interpolation", "pixel_max", "layout")
+IMAGE_OPTIONS = (
+    *("size", "flip", "rotate", "crop", "resize", "pad", "interpolation", "pixel_max", "layout"),
+)
+
+
+class Gripper(Frozen):
+    """How a model's gripper value becomes the environment's."""
+
+    index: Annotated[tuple[Integer, ...], BeforeValidator(_flat), Field(min_length=1)] = (-1,)
+    """Its place among the continuous values, or one for each arm. Negative counts from the end."""
+    threshold: float | None = None
+    """Values above it become 1, and the others -1."""
+    sign: Literal[1, -1] = 1
+    """Then multiplies it."""
 
 
 class ActionSpec(Frozen):
@@ -167,6 +194,9 @@ class ActionSpec(Frozen):
     """The row that belongs to the step of the call. Negative counts from the end."""
     normalize: Normalize | None = None
     clip: Range | None = None
+    gripper: Gripper | None = None
+    transform: str | None = None
+    """`file.py:function`, from a chunk of [steps, values] to the environment's [steps, action]."""
     mask: str | None = None
     """The state key that allows discrete options. `action_mask` if the environment has that."""
 
@@ -208,7 +238,7 @@ class PolicySpec(Frozen):
     """A .pkl, .npz or .json file, whose keys can then stand for the numbers of a `normalize`."""
 
     prompt: str | None = None
-    """The instruction that a remote policy is sent with every observation."""
+    """The instruction, for a task that has none of its own."""
     timeout_s: Execution[PositiveFloat] = 60.0
     """How long a remote policy may take to answer."""
 
@@ -217,6 +247,22 @@ class PolicySpec(Frozen):
         return {
             name for each in self.inputs.values() for part in each.parts for name in part.cameras
         }
+
+    @property
+    def takes_instruction(self) -> bool:
+        """Whether the task's text is one of the inputs."""
+        return any(part.instruction for each in self.inputs.values() for part in each.parts)
+
+    @property
+    def transforms(self) -> dict[str, str]:
+        """The user's functions that it names, by a key such as `inputs.image.transform`."""
+        named = {
+            f"inputs.{name}{f'.{at}' if at else ''}.transform": part.transform
+            for name, each in self.inputs.items()
+            for at, part in enumerate(each.parts)
+        }
+        named["action.transform"] = self.action.transform
+        return {key: reference for key, reference in named.items() if reference}
 
     @property
     def state_keys(self) -> list[str]:
@@ -233,3 +279,17 @@ class PolicySpec(Frozen):
         """The model outputs that are used. Empty until they have been chosen."""
         chosen = self.action.chosen
         return list(dict.fromkeys([*chosen, *self.carried_outputs])) if chosen else []
+
+
+def with_transforms(spec: Any, change: Callable[[str], str]) -> Any:
+    """A dumped spec, or any part of one, with `change` applied to the name of each transform."""
+    if isinstance(spec, list | tuple):
+        return type(spec)(with_transforms(each, change) for each in spec)
+    if not isinstance(spec, dict):
+        return spec
+    changed = {
+        k: v if k == "factory_kwargs" else with_transforms(v, change) for k, v in spec.items()
+    }
+    if isinstance(changed.get("transform"), str):
+        changed["transform"] = change(changed["transform"])
+    return changed

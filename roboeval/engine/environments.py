@@ -12,6 +12,7 @@ from contextlib import ExitStack, chdir, contextmanager
 
 import numpy as np
 
+from roboeval.config.policy import PolicySpec
 from roboeval.config.suite import Task
 from roboeval.engine.plan import TaskPlan, Trial
 from roboeval.errors import ConfigError, RoboevalError
@@ -107,6 +108,23 @@ def _close(env: Env) -> None:
 def start_trial(env: Env, trial: Trial) -> StepResult:
     """Reset an environment to a trial's start."""
     return reset_env(env, trial.seed, trial.start)
+
+
+def instruction_of(env: Env, task: Task, spec: PolicySpec) -> str | None:
+    """An episode's text: its task's, else the spec's `prompt`, else the reset environment's."""
+    text = task.instruction or spec.prompt
+    if text is None:
+        text = getattr(env, "instruction", None)
+    if isinstance(text, str) and (text.strip() or text is spec.prompt):
+        return str(text)
+    if spec.takes_instruction:
+        found = "has none" if text is None else f"gives {text!r:.60}"
+        raise ConfigError(
+            f"The policy takes an instruction, and the task {found}. Give the task an "
+            "`instruction` in its suite, the environment an attribute of that name, or the policy "
+            "a `prompt`."
+        )
+    return None
 
 
 def hash_of_start(env: Env, in_pixels: bool) -> str:

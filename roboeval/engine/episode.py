@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roboeval.engine.environments import instruction_of
 from roboeval.engine.plan import Plan, Stream, Trial, derived_seed
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.schedule import ChunkSchedule
@@ -46,7 +47,8 @@ def run_steps(
     can share a call. The time spent waiting for the others is in no phase.
     """
     task, config, seed = plan.tasks[trial.task], plan.config, trial.seed
-    builder = InputBuilder(plan.spec, task.spec, derived_seed(seed, Stream.INPUT_NOISE))
+    text = recorder.instruction = instruction_of(env, task.task, plan.spec)
+    builder = InputBuilder(plan.spec, task.spec, derived_seed(seed, Stream.INPUT_NOISE), text or "")
     decoder = ActionDecoder(plan.spec, task.spec, derived_seed(seed, Stream.SAMPLING))
     blocking = config.latency_mode == "blocking"
     schedule = ChunkSchedule(plan.action_steps, task.delay_steps, blocking, plan.ensemble_decay)

@@ -107,7 +107,9 @@ def _plan_and_load(
             model = open_policy(request.source, config.model_copy(update=here))
             held.callback(model.close)
     tasks = request.tasks or (plain_task(config, model.spec.env),)
-    code = source_hashes(model.spec.factory, *(task.env for task in tasks)) | code
+    named = [model.spec.factory, *model.spec.transforms.values(), *(task.env for task in tasks)]
+    code = source_hashes(*named) | code
+    _check_prompt(model, tasks)
 
     envs = held.enter_context(closing(Environments()))
     survey = _Survey(model, config, envs, tasks)
@@ -116,7 +118,7 @@ def _plan_and_load(
     assert first is not None
 
     check_code(code)
-    code |= source_hashes(config.ckpt, first.spec.factory, *(task.env for task in tasks))
+    code |= source_hashes(config.ckpt, *named)
     device = config.device
     if device == "auto" and not config.ray:  # Workers must choose as this process did.
         device = "cuda" if model.info.device.startswith("cuda") else "cpu"
@@ -183,6 +185,8 @@ class _Survey:
             self.first = tried
             self.action_steps, self.ensemble_decay = _chunk_settings(config, tried.spec, env.spec)
             self.latency_ms = _latency_ms(config, model, tried)
+        if tried.spec.takes_instruction != self.first.spec.takes_instruction:
+            raise ConfigError(f"It has an instruction, and {self._tasks[0].name} needs one too.")
         plan = _task_plan(task, env, tried, config, self.latency_ms)
         envs.put_back(task, env)
         return dataclasses.replace(plan, **identity._asdict())
@@ -232,6 +236,18 @@ def check_code(hashes: Mapping[Path, str | None]) -> None:
     for file, sha256 in hashes.items():
         if hash_of(file) != sha256:
             raise ConfigError(f"{file} has changed since the run began.")
+
+
+def _check_prompt(model: Model, tasks: Sequence[Task]) -> None:
+    if model.spec.prompt is None:
+        return
+    if not (model.spec.takes_instruction or model.info.text_input):
+        raise ConfigError(
+            "policy.prompt is for a policy server, or an input with `instruction: true`. "
+            "This policy has neither."
+        )
+    if named := next((task.name for task in tasks if task.instruction), None):
+        raise ConfigError(f"The task {named} has its own instruction. Drop policy.prompt.")
 
 
 def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:

@@ -20,6 +20,7 @@ from roboeval.config.layers import (
     merged,
     training_run_config,
 )
+from roboeval.config.policy import PolicySpec, with_transforms
 from roboeval.config.rollout import RUNS, RolloutConfig
 from roboeval.config.suite import Task
 from roboeval.engine.progress import collected_warnings
@@ -179,6 +180,13 @@ def stored_config(manifest: Manifest, folder: Path) -> Layer:
     ):
         if sha256:
             section[key] = _followed(section[key], sha256, folder)
+    transforms = validated(PolicySpec, config["policy"], layout.MANIFEST).transforms
+    moved = {
+        name: _followed(name, sha256, folder)
+        for key, name in transforms.items()
+        if (sha256 := code.get(f"policy.{key}"))
+    }
+    config["policy"] = with_transforms(config["policy"], lambda name: moved.get(name, name))
     return config
 
 

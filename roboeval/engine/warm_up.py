@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboeval.config.policy import PolicySpec
+from roboeval.config.policy import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
-from roboeval.engine.environments import Environments, hash_of_start, start_trial
+from roboeval.engine.environments import Environments, hash_of_start, instruction_of, start_trial
 from roboeval.engine.episode import observe
 from roboeval.engine.plan import Trial, seed_globals, trial_at
 from roboeval.errors import DivergedError, EnvError, UserCodeError
@@ -134,7 +134,10 @@ def _try(
 ) -> WarmUp:
     with users_code("Resetting the environment"):
         gives_success = _check_reset(env, task, trial) is not None
-        builder = InputBuilder(spec, env.spec, seed=0)
+        text = instruction_of(env, task, spec)
+        if text and (name := model.info.text_input) and spec.prompt is None:
+            spec = _with_text_input(spec, name)
+        builder = InputBuilder(spec, env.spec, 0, text or "")
         state, frames = observe(env, builder.needs(0))
         _warn_of_blank_frames(state, frames)
         builder.push(0, state, frames)
@@ -144,7 +147,8 @@ def _try(
     else:
         spec, outputs = probe(model, spec, inputs, env.spec, batch_size)
     mask = env.read([spec.action.mask] if spec.action.mask else [])
-    action = ActionDecoder(spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
+    with users_code("Reading the model's actions"):
+        action = ActionDecoder(spec, env.spec, seed=0).chunk(outputs, 0, mask)[0]
     length = StepLength()
     # A policy that is merely bad is a result, so its faults are left for the episodes.
     with users_code("Stepping the environment"), suppress(DivergedError):
@@ -152,6 +156,12 @@ def _try(
         _check_result(result)
         gives_success = gives_success or result.success is not None
     return WarmUp(spec, inputs, outputs, gives_success, length, time.perf_counter() - started)
+
+
+def _with_text_input(spec: PolicySpec, name: str) -> PolicySpec:
+    if spec.takes_instruction:
+        return spec
+    return spec.model_copy(update={"inputs": spec.inputs | {name: InputSpec(instruction=True)}})
 
 
 def _check_reset(env: Env, task: Task, trial: Trial) -> bool | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
-from roboeval.errors import CheckpointError
+from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.base import Arrays
-from roboeval.policy.inputs import centre_and_spread
+from roboeval.policy.inputs import centre_and_spread, load_function
 
 
 def is_scores(width: int, env: EnvSpec) -> bool:
@@ -30,9 +33,10 @@ class ActionDecoder:
         normalize = spec.action.normalize
         self._scaling = None if normalize is None else centre_and_spread(normalize)
         self._rng = np.random.default_rng(seed)
-        self._as_is = not (
-            spec.action.first_row or self._scaling or spec.action.clip or env.action_branches
-        )
+        action = spec.action
+        self._transform = load_function(action.transform) if action.transform else None
+        changes = action.first_row or self._scaling or action.clip or action.gripper
+        self._as_is = not (changes or env.action_branches)
 
     def chunk(self, outputs: Arrays, batch_index: int, state: Arrays) -> np.ndarray:
         """The actions, [steps, action], of which the first belongs to the step of the call.
@@ -44,6 +48,8 @@ class ActionDecoder:
         rows = np.array(outputs[self._output][batch_index], ndmin=2)
         for name in self._more_outputs:
             rows = np.hstack([rows, np.array(outputs[name][batch_index], ndmin=2)])
+        if self._transform:
+            return self._transformed(self._transform, rows[self._spec.first_row :])
         if rows.shape not in self._shapes:
             raise CheckpointError(
                 f"The model's prediction changed its shape to {list(rows.shape)}."
@@ -63,7 +69,23 @@ class ActionDecoder:
         if self._spec.clip is not None:
             # Clipping mustn't turn an infinity into a plausible action.
             rows = np.where(np.isfinite(rows), np.clip(rows, *self._spec.clip), np.nan)
+        if gripper := self._spec.gripper:
+            rows, columns = rows.astype(np.result_type(rows, np.float32)), list(gripper.index)
+            value = rows[:, columns]
+            if gripper.threshold is not None:
+                value = np.where(np.isfinite(value), 2 * (value > gripper.threshold) - 1, np.nan)
+            rows[:, columns] = gripper.sign * value
         return rows
+
+    def _transformed(self, transform: Callable[[Any], Any], rows: np.ndarray) -> np.ndarray:
+        actions, wanted = np.array(transform(self._continuous(rows))), self._env.action_size
+        if actions.shape != (len(rows), wanted) or actions.dtype.kind not in "iuf":
+            raise ConfigError(
+                f"{self._spec.transform} must return an array of [{len(rows)}, {wanted}] numbers, "
+                f"not {actions.dtype}{list(actions.shape)}."
+            )
+        # A threshold in the function mustn't turn a NaN into a plausible action.
+        return np.where(np.isfinite(rows).all(axis=1, keepdims=True), actions, np.nan)
 
     def _discrete(self, rows: np.ndarray, state: Arrays) -> np.ndarray:
         """An index for each branch, or NaN where the model has given no valid choice."""

@@ -37,7 +37,8 @@ class Policy(Protocol):
     def predict(self, inputs: Arrays) -> np.ndarray | Arrays:
         """The actions, [batch, horizon, action] or [batch, action], alone or among named outputs.
 
-        `inputs` has an array for each input of the spec, with the batch axis first.
+        `inputs` has an array for each input of the spec, with the batch axis first. An instruction
+        is a list of strings.
         """
 
     def reset(self, seed: int) -> None:
@@ -81,6 +82,8 @@ class ModelInfo:
     """Recorded in `run.json`: the execution provider, the set of weights and the like."""
     usual_inputs: Callable[[EnvSpec], Inputs] | None = None
     """What its family's names imply of how an environment feeds it. A spec can change any of it."""
+    text_input: str | None = None
+    """The name under which it takes a task's text whenever there is one, as a server does."""
 
 
 class BatchAxes(NamedTuple):
@@ -122,6 +125,11 @@ def batch_first(ports: Mapping[str, Port], axes: Mapping[str, int]) -> dict[str,
             reordered = (shape[axis], *shape[:axis], *shape[axis + 1 :])
             moved[name] = replace(ports[name], shape=reordered)
     return moved
+
+
+def is_text(value: np.ndarray) -> bool:
+    """Whether an input is a batch of instructions, which are kept as an array of objects."""
+    return value.dtype.kind == "O"
 
 
 def _moved(name: str, value: Any, source: int, target: int) -> Any:

@@ -23,8 +23,10 @@ from roboeval.policy.actions import is_scores
 from roboeval.policy.base import Arrays, Inputs, ModelInfo, Port
 from roboeval.policy.inputs import InputBuilder
 from roboeval.policy.spec import check_spec
+from roboeval.user_code import users_code
 
 _CONTINUOUS = ("actions", "action", "continuous_actions")
+_TEXT_NAMES = ("instruction", "task", "prompt", "text", "language", "language_instruction")
 _DISCRETE = ("discrete_actions", "actions", "action", "q_values", "logits")
 
 
@@ -177,7 +179,7 @@ def input_mismatches(name: str, spec: InputSpec, port: Port | None, env: EnvSpec
     # Each part is tried alone before the whole, which can't be built from a part that is wrong.
     for part in reversed(spec.parts):
         found = found or [Mismatch(what, *wrong) for wrong in _unbuildable(part, env)]
-    if found:
+    if found or (spec.instruction and spec.transform):  # Its shape may depend on the text.
         return found
     example = example_input(spec, env)
     given = Port(example.shape, example.dtype.name)
@@ -205,7 +207,8 @@ def _absent(spec: InputSpec, env: EnvSpec) -> Iterator[tuple[str, str]]:
 def _unbuildable(spec: InputSpec, env: EnvSpec) -> Iterator[tuple[str, str]]:
     shape = spec.shape if spec.previous_output else None
     plain = {"normalize": None, "history": None, "flatten": False, "shape": shape}
-    raw = example_input(spec.model_copy(update=plain), env)[0]
+    plain["transform"] = None
+    raw = example_input(spec.model_copy(update=plain), env)[0, ...]
     if spec.shape is not None and math.prod(spec.shape) != raw.size:
         yield f"the shape {list(spec.shape)}", _layout(spec, env)
     width = 3 if spec.cameras else (spec.shape or raw.shape or (1,))[-1]
@@ -224,7 +227,8 @@ def example_input(spec: InputSpec, env: EnvSpec) -> np.ndarray:
     builder = InputBuilder(PolicySpec(inputs={"example": spec}), env, seed=0)
     keys, views = builder.needs(0)
     frames = {view: np.zeros((view[1][1], view[1][0], 3), np.uint8) for view in views}
-    builder.push(0, {key: np.zeros(env.state[key]) for key in keys}, frames)
+    with users_code("Trying a transform on zeros"), np.errstate(all="ignore"):
+        builder.push(0, {key: np.zeros(env.state[key]) for key in keys}, frames)
     return builder.inputs()["example"]
 
 
@@ -242,7 +246,15 @@ def action_width(shapes: Sequence[tuple[int | None, ...] | None]) -> int | None:
 
 def action_mismatches(spec: PolicySpec, width: int | None, env: EnvSpec) -> Iterator[Mismatch]:
     """The reasons why a model's `width` values for each step aren't this environment's action."""
-    if width is not None and width != env.action_size and not is_scores(width, env):
+    continuous = width if spec.action.transform else env.action_dim
+    if spec.action.gripper and continuous is not None:
+        for index in spec.action.gripper.index:
+            if not -continuous <= index < continuous:
+                yield Mismatch("action", f"a gripper at {index}", f"{continuous} values")
+    if spec.action.transform:  # It may change the width, so the warm-up checks what it returns.
+        if width and (wrong := _wrong_length(spec.action.normalize, width)):
+            yield Mismatch("action", f"statistics for {wrong} values", f"{width} from the model")
+    elif width is not None and width != env.action_size and not is_scores(width, env):
         yield Mismatch("action", f"{width} values", _action_layout(env))
     elif wrong := _wrong_length(spec.action.normalize, env.action_dim):
         yield Mismatch("action", f"statistics for {wrong} values", _action_layout(env))
@@ -298,6 +310,8 @@ def guess_inputs(model: ModelInfo, env: EnvSpec) -> Inputs:
 
 def _draft(name: str, port: Port, env: EnvSpec) -> str:
     shape = port.shape or ()
+    if name.lower() in _TEXT_NAMES:
+        return "{instruction: true}"
     if len(shape) == 4 or any(word in name.lower() for word in ("image", "pixel", "rgb", "cam")):
         keys = image_input(nearest(name, env.cameras) or next(iter(env.cameras), "CAMERA"), shape)
     else:

@@ -11,7 +11,9 @@ import numpy as np
 
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import InputSpec, Normalize, PolicySpec
+from roboeval.errors import ConfigError
 from roboeval.policy.base import Arrays
+from roboeval.user_code import load_object, users_code
 
 View = tuple[str, tuple[int, int]]
 """A camera and the size it is drawn at."""
@@ -29,7 +31,8 @@ class Needs(NamedTuple):
 class _Past:
     """What the episode has done so far, which some sources are made of."""
 
-    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int, instruction: str) -> None:
+        self.instruction = instruction
         self._normalize, self._continuous = spec.action.normalize, env.action_dim
         self.steps, self.total_reward = 0, 0.0
         self.action = np.zeros(env.action_size)
@@ -59,6 +62,10 @@ def views_of(spec: PolicySpec) -> list[View]:
 
 def _reader(spec: InputSpec, past: _Past) -> _Reader:
     """One step's value of an input: its source, transformed."""
+    if spec.instruction:
+        text = _users_transform(spec)(past.instruction) if spec.transform else past.instruction
+        value = np.array(text, object if isinstance(text, str) else None)
+        return lambda *_: value.copy()
     transform, keys, views = input_transform(spec), spec.state or (), _views(spec)
     if isinstance(spec.camera, tuple):
         return lambda _, frames: np.stack([transform(frames[view]) for view in views])
@@ -119,10 +126,11 @@ class InputBuilder:
 
     Args:
         seed: Of the `noise` inputs.
+        instruction: The episode's text.
     """
 
-    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int) -> None:
-        self._past = _Past(spec, env, seed)
+    def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int, instruction: str = "") -> None:
+        self._past = _Past(spec, env, seed, instruction)
         self._inputs = {name: _Input(each, self._past) for name, each in spec.inputs.items()}
         self._mask = [spec.action.mask] if spec.action.mask else []
         self._carried = spec.carried_outputs
@@ -178,19 +186,56 @@ def centre_and_spread(normalize: Normalize) -> tuple[np.ndarray, np.ndarray]:
 
 def input_transform(spec: InputSpec) -> Transform:
     """The function from one step's raw value to its part of an input, always a new array."""
+    built_in = _built_in_transform(spec)
+    if spec.transform is None:
+        return built_in
+    own = _users_transform(spec)
+    return lambda value: own(built_in(value))
+
+
+def _users_transform(spec: InputSpec) -> Callable[[Any], Any]:
+    function, dtype = load_function(spec.transform or ""), np.dtype(spec.dtype or "float32")
+
+    def transform(value: Any) -> Any:
+        result = function(value)
+        if isinstance(result, str) and spec.instruction:
+            return result
+        array = np.array(result, order="C")
+        if array.dtype.kind not in "biuf":
+            raise ConfigError(f"{spec.transform} must return an array, not {result!r:.60}.")
+        # NumPy turns float32 into float64 at the least excuse.
+        return array.astype(dtype) if array.dtype.kind == dtype.kind == "f" else array
+
+    return transform
+
+
+@functools.cache
+def load_function(reference: str) -> Callable[[Any], Any]:
+    """The user's function that a `transform` names.
+
+    The cache lasts until the next policy is opened, so that an edit can't reach a run under way.
+    """
+    with users_code(f"Loading {reference}"):
+        function = load_object(reference)
+    if not callable(function):
+        raise ConfigError(f"The transform {reference} isn't a function.")
+    return function  # type: ignore[no-any-return]
+
+
+def _built_in_transform(spec: InputSpec) -> Transform:
     dtype = np.dtype(spec.dtype or "float32")
     channels_first = bool(spec.cameras) and spec.layout == "chw"
-    resize = spec.resize and _resizer(spec.resize, spec.interpolation)
+    geometry = _geometry(spec)
     # Frames are large, and have only 8 bits to keep.
     working = np.float32 if spec.cameras else np.float64
     stages = _arithmetic(spec, working, (-1, 1, 1) if channels_first else (-1,))
 
-    if not (resize or stages or channels_first or spec.one_hot or spec.shape):
+    if not (geometry or stages or channels_first or spec.one_hot or spec.shape):
         return functools.partial(np.array, dtype=dtype)
 
     def transform(value: np.ndarray) -> np.ndarray:
-        if resize:
-            value = resize(value)
+        for change in geometry:
+            value = change(value)
         if spec.one_hot:
             value = np.asarray(value)[..., None] == np.arange(spec.one_hot)
         if spec.shape:
@@ -227,8 +272,43 @@ def _arithmetic(
     ]
 
 
-def _resizer(size: tuple[int, int], interpolation: str) -> Transform:
+def _geometry(spec: InputSpec) -> list[Transform]:
+    """What is done to the shape of a frame, uint8 [height, width, 3], in order."""
+    changes: list[Transform] = []
+    if spec.flip:
+        changes.append(np.fliplr if spec.flip == "horizontal" else np.flipud)
+    if spec.rotate:
+        changes.append(functools.partial(np.rot90, k=spec.rotate // 90))
+    if spec.crop:
+        changes.append(functools.partial(_middle, size=spec.crop))
+    if spec.resize:
+        scale = _padded if spec.pad else _resized
+        changes.append(functools.partial(scale, size=spec.resize, interpolation=spec.interpolation))
+    return changes
+
+
+def _middle(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A view. Where the margins can't be equal, the smaller is at the top or the left."""
+    (width, height), (rows, columns) = size, frame.shape[:2]
+    top, left = (rows - height) // 2, (columns - width) // 2
+    return frame[top : top + height, left : left + width]
+
+
+def _padded(frame: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    height, width = frame.shape[:2]
+    shrink = max(width / size[0], height / size[1])
+    inner = max(int(width / shrink), 1), max(int(height / shrink), 1)  # Rounded down, as in openpi.
+    canvas = np.zeros((size[1], size[0], 3), np.uint8)
+    _middle(canvas, inner)[...] = _resized(frame, inner, interpolation)
+    return canvas
+
+
+def _resized(frame: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    if interpolation == "antialiased":
+        from PIL import Image
+
+        return np.asarray(Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR))
     import cv2  # It needs libGL, which a run without cameras must be able to do without.
 
     method = getattr(cv2, f"INTER_{interpolation.upper()}")
-    return lambda frame: cv2.resize(frame, size, interpolation=method)
+    return cv2.resize(frame, size, interpolation=method)

@@ -6,23 +6,23 @@ from contextlib import closing
 from typing import Any
 
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, NoFactoryError
+from roboeval.errors import CheckpointError, NoFactoryError
 from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.formats.python import open_object
+from roboeval.policy.inputs import load_function
 from roboeval.user_code import keeping_search_path
 
 
 def open_policy(source: object, config: RolloutConfig) -> Model:
     """The model of a `Checkpoint`, a `Server`, or a live module or policy. The caller closes it."""
+    load_function.cache_clear()
     if isinstance(source, Server):
         try:
             from roboeval.policy.formats.openpi import RemoteModel
         except ImportError:
             raise CheckpointError('A remote policy needs roboeval\'s "remote" extra.') from None
         return RemoteModel(source.url, config)
-    if config.policy.prompt is not None:
-        raise ConfigError("policy.prompt is sent to a policy server, and this isn't one.")
     if isinstance(source, Checkpoint):
         source.check_downloaded()
         return source.format.load(source, config)

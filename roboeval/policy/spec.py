@@ -104,6 +104,7 @@ def _refuse_code(own: PolicySpec, config: RolloutConfig, origin: Path) -> None:
         named.append(own.factory)
     if own.env and ":" in own.env and not (config.env or config.policy.env):
         named.append(own.env)
+    named += [code for key, code in own.transforms.items() if key not in config.policy.transforms]
     if named:
         raise CheckpointError(
             f"The spec inside {origin} names code to import: {', '.join(named)}. {OPT_IN}"
@@ -167,6 +168,11 @@ def check_spec(spec: PolicySpec, model: ModelInfo) -> None:
         if each.batch_axis and model.backend == "remote":
             raise ConfigError(f"policy.inputs.{name}.batch_axis: a server is sent no batch axis.")
     _check_statistics("policy.action.normalize", spec.action.normalize)
+    parts = (part for each in spec.inputs.values() for part in each.parts)
+    if (spec.action.gripper or spec.action.transform) and any(
+        part.action_units == "model" for part in parts
+    ):
+        raise ConfigError("`action_units: model` can't undo policy.action's gripper or transform.")
     _check_names(spec, model)
 
 
@@ -175,6 +181,16 @@ def _check_input(key: str, spec: InputSpec) -> None:
         raise ConfigError(
             f"{key} has {len(spec.sources)} sources. Give exactly one of: {', '.join(SOURCES)}."
         )
+    if spec.instruction:
+        plain = InputSpec(instruction=True, dtype=spec.dtype, transform=spec.transform)
+        if dict(spec) != dict(plain):
+            raise ConfigError(f"{key} is text, so its only other option is `transform`.")
+    if spec.pad and not spec.resize:
+        raise ConfigError(f"{key}.pad is a way to resize. Add the `resize` size.")
+    if spec.crop and spec.size:
+        width, height = spec.size[::-1] if spec.rotate in (90, 270) else spec.size
+        if spec.crop[0] > width or spec.crop[1] > height:
+            raise ConfigError(f"{key}.crop is larger than the frame, which is {width}x{height}.")
     if spec.cameras and spec.size is None:
         raise ConfigError(f"{key} needs the size that it was trained on, such as `size: 640x480`.")
     if spec.previous_output and spec.shape is None:
@@ -193,6 +209,8 @@ def _check_input(key: str, spec: InputSpec) -> None:
     for position, part in enumerate(spec.join or ()):
         if part.history:
             raise ConfigError(f"{key}.join.{position} can't have a history. Give it to the whole.")
+        if part.instruction:
+            raise ConfigError(f"{key}.join.{position} is text, which can't be joined to numbers.")
         if part.batch_axis:
             raise ConfigError(f"{key}.join.{position} can't have a batch_axis, as it is flattened.")
         _check_input(f"{key}.join.{position}", part)

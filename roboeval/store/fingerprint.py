@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 from roboeval.config.base import Role, field_role, validated
+from roboeval.config.policy import with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import listed
 from roboeval.store import layout
@@ -152,9 +153,14 @@ def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _essence(key: str, value: Any) -> Any:
     if key.endswith("_kwargs"):  # Arguments go by name, though order counts inside each.
         return dict(sorted(value.items()))
-    if key in ("env", "policy.factory") and value and names_a_file(value):
-        return PurePath(value.replace("\\", "/")).name  # Code may move: its hash counts.
-    return value
+    if key in ("env", "policy.factory") and value:
+        return _without_folder(value)
+    return with_transforms(value, _without_folder) if key.startswith("policy.") else value
+
+
+def _without_folder(reference: str) -> str:
+    """Code may move, since its hash counts."""
+    return PurePath(reference.replace("\\", "/")).name if names_a_file(reference) else reference
 
 
 def _in_order(value: Any) -> Any:

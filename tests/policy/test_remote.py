@@ -15,17 +15,14 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import TimedOutError
 from roboeval.policy.checkpoint import Server
 from roboeval.policy.loading import open_policy
-from tests.support import ASSETS, CONFIGS, ROOT, actions
+from tests.support import ASSETS, CONFIGS, actions, openpi_python, write_yaml
 
-SERVER_PYTHON = ROOT / ".venv-openpi/bin/python"
 OPTIONS = {"config": CONFIGS / "openpi.yaml", "episodes": 2, "max_steps": 20, "no_video": True}
 
 
 @pytest.fixture(scope="module")
 def url():
-    if not SERVER_PYTHON.exists():
-        pytest.skip("needs `make .venv-openpi`, as openpi-client pins numpy below 2")
-    command = [SERVER_PYTHON, ASSETS / "openpi_server.py"]
+    command = [openpi_python(), ASSETS / "openpi_server.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         yield f"ws://127.0.0.1:{int(server.stdout.readline())}"
         server.kill()
@@ -38,6 +35,13 @@ def test_observations_and_the_prompt_go_out_and_chunks_come_back(url):
     np.testing.assert_allclose(
         actions(run)[0, :3], [len("hand the cube to the other arm") / 100, -2, 2.1], 1e-6
     )
+
+
+def test_each_tasks_text_is_sent_as_the_prompt(url):
+    tasks = {text: {"env": "demo-transfer", "instruction": text} for text in ("a", "abc")}
+    run = rollout(url, suite=write_yaml("s.yaml", tasks=tasks), policy={"prompt": None}, **OPTIONS)
+    firsts = [actions(run, index)[0, 0] for index in range(4)]
+    np.testing.assert_allclose(firsts, [0.01, 0.03] * 2, 1e-6)
 
 
 def test_a_slow_answer_is_a_timeout_of_that_episode_only(url):

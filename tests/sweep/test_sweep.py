@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -27,6 +26,7 @@ from tests.support import (
     SLIDER,
     actions,
     contents,
+    openpi_python,
     write_onnx,
     write_yaml,
 )
@@ -356,9 +356,7 @@ def test_a_race_loads_a_policy_once_a_round_and_once_in_all_when_repeated(
 
 
 def test_a_server_is_swept_and_its_old_cells_are_never_reused(cli):
-    python = Path(sys.prefix).with_name(".venv-openpi") / "bin/python"
-    if not python.exists():
-        pytest.skip("needs `make .venv-openpi`")
+    python = openpi_python()
     flags = ["--config", CONFIGS / "openpi.yaml", "--max-steps=2", "--episodes=1"]
     with subprocess.Popen([python, ASSETS / "openpi_server.py"], stdout=subprocess.PIPE) as server:
         try:

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from roboeval.config.policy import PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.plan import Plan
 from roboeval.engine.preflight import check_code
@@ -167,6 +168,7 @@ def pack(plan: Plan) -> Parcel:
     if isinstance(source, Checkpoint) and source.built_in:
         source = None  # The node has its own.
     references = [plan.spec.factory, *(each.task.env for each in plan.tasks)]
+    references += plan.spec.transforms.values()
     folders = {file_in(each).parent for each in references if each and names_a_file(each)}
     if isinstance(source, Checkpoint) and source.factory:
         folders.add(source.path.parent)
@@ -218,10 +220,11 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
         )
         for each in plan.tasks
     )
+    spec = with_transforms(plan.spec.model_dump(), moved) | {"factory": factory and moved(factory)}
     return replace(
         plan,
         request=replace(plan.request, source=source, home=Path.cwd()),
         code={},
-        spec=plan.spec.model_copy(update={"factory": factory and moved(factory)}),
+        spec=PolicySpec(**spec),
         tasks=tasks,
     )

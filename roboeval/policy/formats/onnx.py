@@ -49,7 +49,7 @@ _HEAD = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _LOCATION_KEY = b"\x0a\x08location\x12"
 """How the key of a tensor's external file is encoded."""
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_DTYPES = {"float": "float32", "double": "float64"}
+_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class OnnxFormat(PolicyFormat):

@@ -16,7 +16,7 @@ from websockets.sync.client import ClientConnection, connect
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import CheckpointError, ConfigError, TimedOutError, first_line
-from roboeval.policy.base import Arrays, Call, Model, ModelInfo
+from roboeval.policy.base import Arrays, Call, Model, ModelInfo, is_text
 from roboeval.policy.spec import overridden, refuse_another_model
 
 API_KEY_VARIABLE = "ROBOEVAL_API_KEY"
@@ -33,7 +33,8 @@ class RemoteModel(Model):
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A remote policy runs where its server does. Drop --device.")
         self._url, self._open = url, ExitStack()
-        info = ModelInfo("remote", "remote", details={"format": "openpi server"})
+        details = {"format": "openpi server"}
+        info = ModelInfo("remote", "remote", details=details, text_input="prompt")
         super().__init__(overridden(PolicySpec(), config, remote=True), info)
         self._connection = self._connect()
 
@@ -44,7 +45,7 @@ class RemoteModel(Model):
             inner = message
             for group in groups:
                 inner = inner.setdefault(group, {})
-            inner[key] = _encoded(batch[0])
+            inner[key] = batch[0] if is_text(batch) else _encoded(batch[0])
         with self._talking():
             self._connection.send(msgpack.packb(message))
             reply = self._receive(self._connection)

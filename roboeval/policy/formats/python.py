@@ -22,6 +22,7 @@ from roboeval.policy.base import (
     Model,
     ModelInfo,
     PolicyFormat,
+    is_text,
     seeded_reset,
 )
 from roboeval.policy.spec import overridden, refuse_another_model, without_unused
@@ -106,7 +107,8 @@ class PythonModel(Model):
         self._first_call = True
 
     def predict(self, inputs: Arrays, call: Call) -> Arrays:
-        inputs = call.axes.to_model(inputs)
+        given = {name: v.tolist() if is_text(v) else v for name, v in inputs.items()}
+        inputs = call.axes.to_model(given)
         if self._first_call and self._eval_mode:
             with self._eval_mode.catching_calls():
                 result = self._predict(inputs)

@@ -33,6 +33,7 @@ from roboeval.policy.base import (
     Model,
     ModelInfo,
     Port,
+    is_text,
     seeded_reset,
 )
 
@@ -84,8 +85,11 @@ class TorchModel(Model):
         self._state = ModuleState(self.module)
         self._generators = self._generator_states()
 
-    def to_device(self, inputs: Arrays) -> dict[str, torch.Tensor]:
-        tensors = {name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()}
+    def to_device(self, inputs: Arrays) -> dict[str, Any]:
+        tensors = {
+            name: array.tolist() if is_text(array) else torch.from_numpy(array).to(self.device)
+            for name, array in inputs.items()
+        }
         self._synchronise()
         return tensors
 

@@ -66,6 +66,11 @@ class GymEnv:
         own = [OWN_RENDER] if self._env.render_mode == "rgb_array" else []
         return (*own, *self._images)
 
+    @property
+    def instruction(self) -> object:
+        """The text of the environment or of a wrapper. An AttributeError if none has any."""
+        return self._env.get_wrapper_attr("instruction")
+
     def reset(self, seed: int) -> StepResult:
         """Start an episode from a seed."""
         with self.scope:
