@@ -153,7 +153,7 @@ def render_command(
 
 
 def doctor_command() -> None:
-    """Check OpenGL, ffmpeg, CUDA and clashing wheels, and give the fix for each problem.
+    """Check OpenGL, ffmpeg, CUDA, clashing wheels and the suites, and give each problem's fix.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""Checking that this machine can run a rollout, record its videos and use a GPU."""
+"""Checking that this machine can run a rollout, record its videos, use a GPU and run the suites."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from fractions import Fraction
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,6 +14,9 @@ from typing import Literal, NamedTuple
 from roboeval.errors import RoboevalError, first_line
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint
 from roboeval.policy.cuda import gpu_count
+
+_SUITE_PACKAGES = {"libero": "hf-libero", "metaworld": "metaworld", "robosuite": "robosuite"}
+"""The distribution behind each benchmark."""
 
 
 class Finding(NamedTuple):
@@ -29,6 +33,8 @@ def examine() -> Iterator[tuple[str, Finding]]:
         "ONNX Runtime": _onnx_runtime,
         "OpenCV": _opencv,
     }
+    for name, package in _SUITE_PACKAGES.items():
+        checks[name] = partial(_benchmark, name, package)
     for name, check in checks.items():
         try:
             yield name, check()
@@ -100,6 +106,19 @@ def _opencv() -> Finding:
             "note", f"{' and '.join(wheels)} share cv2, which is {cv2.__version__}.", fix
         )
     return Finding("ok", f"cv2 {cv2.__version__}.")
+
+
+def _benchmark(name: str, package: str) -> Finding:
+    from roboeval.sim.suite import benchmark_of
+
+    wheels = _installed(package)
+    if not wheels:
+        return Finding("ok", f'Not installed. Its suites come with the "{name}" extra.')
+    benchmark = benchmark_of(name)
+    assert benchmark is not None
+    warnings = benchmark.check()
+    found = f"{wheels[0]}, on {_installed('mujoco')[0]}."
+    return Finding("note" if warnings else "ok", found, " ".join(warnings))
 
 
 def _installed(*names: str) -> list[str]:

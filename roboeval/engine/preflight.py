@@ -39,7 +39,7 @@ from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
 from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.sim.perturb import check_perturbation
-from roboeval.sim.suite import benchmark_of, check_benchmarks, plain_task
+from roboeval.sim.suite import SUITES, benchmark_of, check_benchmarks, plain_task
 from roboeval.sim.video import ffmpeg_path
 from roboeval.store import layout
 from roboeval.store.manifest import CheckpointRecord, Provenance
@@ -99,6 +99,7 @@ def _plan_and_load(
     held.enter_context(leaving_as_found())
     held.enter_context(capped(threads))
 
+    _check_built_in_policy(request)
     check_benchmarks(request.tasks, config.max_steps)
     code = source_hashes(config.ckpt, config.policy.factory)
     with _hashing(request.source) as checkpoint:
@@ -136,6 +137,16 @@ def _plan_and_load(
         device=device,
     )
     return Evaluator(run_plan, model, envs, held), first.seconds
+
+
+def _check_built_in_policy(request: Request) -> None:
+    """A built-in policy, `BENCHMARK:NAME`, knows the tasks of that benchmark alone."""
+    if not (isinstance(request.source, Checkpoint) and (name := request.source.built_in)):
+        return
+    benchmark = name.partition(":")[0]
+    if ({task.env for task in request.tasks} or {request.config.env}) != {benchmark}:
+        suites = [f"--suite {key}" for key, each in SUITES.items() if each.benchmark == benchmark]
+        raise ConfigError(f"{name} knows only its own tasks. Give {' or '.join(suites)}.")
 
 
 class _Survey:

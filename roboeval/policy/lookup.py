@@ -20,7 +20,7 @@ from roboeval.user_code import names_a_file
 
 log = logging.getLogger(__name__)
 
-BUILT_IN: dict[str, str] = {}
+BUILT_IN = {"metaworld:expert": "policy/metaworld_expert.py:Expert"}
 """Policies that are code in this package, by their name for `--ckpt`: `folder/file.py:factory`."""
 
 _NOT_WEIGHTS = re.compile(

@@ -17,7 +17,7 @@ from roboeval.sim.mujoco.simulation import Simulation, simulation_of
 
 def check_perturbation(env: Env, perturb: Perturbation, policy: PolicySpec) -> None:
     """Refuse a perturbation that could have no effect, since it would pass for robustness."""
-    simulation, cameras = simulation_of(env), policy.cameras
+    simulation, cameras = simulation_of(env), _in_model(env, policy.cameras)
     if perturb.edits_model and simulation is None:
         raise ConfigError("This environment has no MuJoCo model for `perturb` to change.")
     if (perturb.pixel_noise or perturb.camera_offset or perturb.light != (1, 1)) and not cameras:
@@ -45,8 +45,14 @@ def perturbed(env: Env, perturb: Perturbation, cameras: Collection[str], seed: i
         return env
     edits, *noises = np.random.default_rng(seed).spawn(4)
     if perturb.edits_model and (simulation := simulation_of(env)):
-        _edit(simulation, perturb, cameras, edits)
+        _edit(simulation, perturb, _in_model(env, cameras), edits)
     return _Noisy(env, perturb, noises) if perturb.adds_noise else env
+
+
+def _in_model(env: Env, cameras: Collection[str]) -> set[str]:
+    """The model's names for these cameras. An adapter may offer one under a second name."""
+    aliases = getattr(env, "camera_aliases", {})
+    return {aliases.get(camera, camera) for camera in cameras}
 
 
 def _edit(
