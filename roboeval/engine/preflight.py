@@ -19,7 +19,7 @@ from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
-from roboeval.engine.environments import Environments, leaving_as_found
+from roboeval.engine.environments import Environments, leaving_as_found, opened
 from roboeval.engine.evaluator import Evaluator, serve
 from roboeval.engine.plan import Plan, TaskPlan
 from roboeval.engine.progress import collected_warnings
@@ -34,7 +34,7 @@ from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
 from roboeval.policy.inputs import views_of
 from roboeval.policy.loading import open_policy
-from roboeval.sim.control import Hold, control_rate
+from roboeval.sim.control import Hold, control_rate, hold_reaches_actuators
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
 from roboeval.sim.mujoco.simulation import simulation_of
@@ -317,11 +317,14 @@ def _latency_ms(config: RolloutConfig, model: Model, tried: WarmUp) -> float:
 def _task_plan(
     task: Task, env: Env, tried: WarmUp, config: RolloutConfig, latency_ms: float
 ) -> TaskPlan:
-    rate = control_rate(env, tried.step_length, config.control_hz)
+    rate = control_rate(env, tried.step_length, config.control_hz, delayed=latency_ms > 0)
     spec = env.spec.model_copy(update={"control_hz": rate})
     raise_any(rate_mismatches(tried.spec, spec))
     max_steps = _step_limit(config, task, spec)
     delay, hold = delay_in_steps(latency_ms, rate), config.hold or spec.hold
+    if delay and hold and not config.hold and getattr(env, "hold_is_presumed", False):
+        with opened(task) as spare, users_code("Stepping the environment"):
+            hold = hold if hold_reaches_actuators(spare) else None
     if delay and hold is None:
         raise ConfigError(
             "Under latency the robot must sometimes hold still, and this environment doesn't say "

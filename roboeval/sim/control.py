@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import mujoco
@@ -13,7 +13,7 @@ import numpy as np
 
 from roboeval.errors import ConfigError
 from roboeval.sim.env import Env, StepResult
-from roboeval.sim.mujoco.simulation import mujoco_data, simulation_of
+from roboeval.sim.mujoco.simulation import mujoco_data, reset_env, simulation_of
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,12 @@ UNKNOWN_RATE_HZ = 30.0
 """Stands in where nothing gives the rate, with a warning."""
 
 HoldKind = Literal["repeat", "zero"]
+
+_SUBSTEP_COUNTS = (
+    *("frame_skip", "frameskip", "n_frames", "action_repeat"),
+    *("substeps", "n_substeps", "num_substeps", "decimation", "control_decimation"),
+)
+_DT_AS_STEP, _DT_AS_SUBSTEP = "1/dt", "1/(dt * substeps)"
 
 _DYN, _GAIN, _BIAS = mujoco.mjtDyn, mujoco.mjtGain, mujoco.mjtBias
 _KNOWN_TYPES = {
@@ -74,8 +80,12 @@ def _counted_step(env: Env, action: np.ndarray) -> tuple[StepResult, int]:
         del vars(core)["step"]
 
 
-def control_rate(env: Env, length: StepLength, asked: float | None) -> float:
-    """Steps per simulated second: as asked, else as measured, else as declared."""
+def control_rate(env: Env, length: StepLength, asked: float | None, delayed: bool = False) -> float:
+    """Steps per simulated second: as asked, else as measured, else as declared.
+
+    Args:
+        delayed: Whether the run has latency, so that its score depends on the rate.
+    """
     sources: dict[str, float] = getattr(env, "declared_rates", {"spec": env.spec.control_hz})
     declared = {source: round(rate / length.inner_steps, 9) for source, rate in sources.items()}
     stated = next(iter(declared.values()), None)
@@ -108,7 +118,17 @@ def control_rate(env: Env, length: StepLength, asked: float | None) -> float:
             UNKNOWN_RATE_HZ,
         )
         return UNKNOWN_RATE_HZ
-    if not all(_same(stated, rate) for rate in declared.values()):
+    if next(iter(declared)) == _DT_AS_STEP and _DT_AS_SUBSTEP in declared:
+        unknown = (
+            f"The environment's control rate is unknown: {stated:g} Hz if its dt is a whole step, "
+            f"or {declared[_DT_AS_SUBSTEP]:g} Hz if it is one substep."
+        )
+        if delayed:
+            raise ConfigError(f"{unknown} Latency depends on it: give --control-hz.")
+        log.warning(
+            "%s The first stands in, as for the speed of videos: give --control-hz.", unknown
+        )
+    elif not all(_same(stated, rate) for rate in declared.values()):
         log.warning(
             "The environment gives several control rates (%s), and %g Hz is taken. Latency and "
             "the speed of videos depend on it: --control-hz settles it.",
@@ -125,14 +145,26 @@ def _same(a: float, b: float) -> bool:
 def declared_rates(env: Any) -> dict[str, float]:
     """The steps a second that a Gymnasium environment declares, by source, most telling first."""
     core, metadata = env.unwrapped, env.metadata
-    period: Any = getattr(core, "dt", None)
-    stated = {
-        "control_hz": getattr(core, "control_hz", None),
-        "control_freq": getattr(core, "control_freq", None),
-        "1/dt": 1 / period if _is_positive(period) else None,
-        "render_fps": metadata.get("render_fps") if isinstance(metadata, Mapping) else None,
-    }
+    control = {name: getattr(core, name, None) for name in ("control_hz", "control_freq")}
+    fps = metadata.get("render_fps") if isinstance(metadata, Mapping) else None
+    stated = {**control, **_rates_from_dt(core, [*control.values(), fps]), "render_fps": fps}
     return {source: round(float(rate), 9) for source, rate in stated.items() if _is_positive(rate)}  # type: ignore[arg-type]
+
+
+def _rates_from_dt(core: Any, other_rates: list[Any]) -> dict[str, float]:
+    """Beside a count of substeps, `dt` may be either length, unless another rate says which."""
+    period: Any = getattr(core, "dt", None)
+    if not _is_positive(period):
+        return {}
+    rates = {_DT_AS_STEP: 1 / period}
+    counts = (getattr(core, name, None) for name in _SUBSTEP_COUNTS)
+    if count := next((int(n) for n in counts if isinstance(n, Integral) and int(n) > 1), None):
+        rates[_DT_AS_SUBSTEP] = 1 / (period * count)
+    for other in filter(_is_positive, other_rates):
+        for source, rate in rates.items():
+            if _same(rate, other) or round(rate) == other:  # render_fps is often rounded.
+                return {source: rate}
+    return rates
 
 
 def _is_positive(value: Any) -> bool:
@@ -161,6 +193,30 @@ def _actuator_hold(model: mujoco.MjModel, index: int) -> HoldKind | None:
     if integrating or not affine or model.actuator_biasprm[index, 1] >= 0:
         return "zero"
     return "repeat" if model.actuator_gainprm[index, 0] else None
+
+
+def hold_reaches_actuators(env: Env) -> bool:
+    """Whether the hold that `spec` presumes from the actuators gets to them, found by two steps.
+
+    A PD loop, an offset or a filter in between gives actions another meaning. A gain leaves zero as
+    it is. The steps use the environment up, so give it a spare copy.
+    """
+    reset_env(env, 0)
+
+    def controls(action: np.ndarray) -> np.ndarray:
+        result = env.step(action.copy())
+        found = np.array(mujoco_data(env)[0].ctrl)
+        if result.terminated or result.truncated:
+            reset_env(env, 0)
+        return found
+
+    still = Hold(env, env.spec.hold).fill(None)
+    nudge = still.copy()
+    nudge[: env.spec.action_dim] += 0.1
+    if env.spec.hold == "repeat":
+        return all(np.allclose(controls(action), action) for action in (nudge, still))
+    push = np.abs(controls(nudge)).max()
+    return bool(push > 0 and np.abs(controls(still)).max() <= 1e-5 * push)
 
 
 def servo_rest(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray | None:

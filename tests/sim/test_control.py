@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from roboeval import RoboevalError, rollout
-from tests.support import ASSETS, Scripted, read_video
+from tests.assets.carts import MOTOR, SERVO
+from tests.support import ASSETS, Scripted, actions, read_video
 
 
 def run_on(name, width=1, policy=None, **options):
@@ -19,6 +20,11 @@ def run_on(name, width=1, policy=None, **options):
         ({"control_freq": 20, "metadata": None}, 20, None),
         ({"dt": 0.01, "control_hz": 10}, 10, "control_hz 10, 1/dt 100"),
         ({"dt": 0.05, "metadata": {"render_fps": 30}}, 20, "1/dt 20, render_fps 30"),
+        ({"dt": 0.01, "frame_skip": 10}, 100, "unknown: 100 Hz if its dt is a whole step, or 10"),
+        ({"dt": 0.01, "decimation": 4, "metadata": {"render_fps": 30}}, 100, "or 25 Hz"),
+        ({"dt": 0.01, "frame_skip": 10, "metadata": {"render_fps": 10}}, 10, None),
+        ({"dt": 0.1, "frame_skip": 10, "metadata": {"render_fps": 10}}, 10, None),
+        ({"dt": 0.1, "frame_skip": 1}, 10, None),
         ({"dt": "soon", "metadata": None}, 30, "unknown"),
     ],
 )
@@ -77,3 +83,46 @@ def test_a_flag_that_contradicts_the_simulation_warns():
 def test_steps_of_different_lengths_warn():
     [warning] = run_on("Miscounted", 2, env_kwargs={"substeps": [10, 20]}).manifest.warnings
     assert "from 0.02 to 0.04 s" in warning
+
+
+def test_latency_needs_the_flag_where_dt_may_be_a_substep():
+    options = {"env_kwargs": {"dt": 0.01, "frame_skip": 10}, "latency_ms": 200, "hold": "zero"}
+    with pytest.raises(RoboevalError, match=r"100 Hz.*10 Hz.*--control-hz"):
+        run_on("Plain", **options)
+    assert run_on("Plain", control_hz=10, **options).episodes[0].starved_steps == 2
+
+
+def delayed_cart(name, kwargs, **options):
+    policy = Scripted(lambda _: np.full((1, 8, 1), 0.5), inputs={"x": {"state": "qpos"}})
+    options |= {"episodes": 1, "max_steps": 4, "no_video": True, "latency_ms": 100, "seed": 50}
+    return rollout(policy, env=f"{ASSETS}/carts.py:{name}", env_kwargs=kwargs, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        *(("Cart", {"control": control}) for control in ("pd", "pd_as_force", "offset")),
+        *(("OffsetTask", {"offset": 0.3, "actuator": each}) for each in (MOTOR, SERVO)),
+    ],
+)
+def test_the_hold_is_asked_for_where_actions_change_on_their_way_to_the_actuators(name, kwargs):
+    with pytest.raises(RoboevalError, match="--hold"):
+        delayed_cart(name, kwargs)
+
+
+def test_a_pd_loop_keeps_still_with_the_hold_that_is_given():
+    run = delayed_cart("Cart", {"control": "pd"}, hold="repeat")
+    assert run.avg_reward == pytest.approx(4 * 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "held"),
+    [
+        ("Cart", {"control": "direct"}, 0),
+        ("Cart", {"control": "gain"}, 0),
+        ("OffsetTask", {"offset": 0, "actuator": MOTOR}, 0),
+        ("OffsetTask", {"offset": 0, "actuator": SERVO}, 0.5),
+    ],
+)
+def test_a_hold_that_reaches_the_actuators_needs_no_flag(name, kwargs, held):
+    assert actions(delayed_cart(name, kwargs))[:, 0].tolist() == [held, held, 0.5, 0.5]

@@ -19,6 +19,7 @@ from roboeval.sim.adapters.gym_frames import FREE_CAMERA, OWN_RENDER, View, came
 from roboeval.sim.control import UNKNOWN_RATE_HZ, declared_rates, hold_kind
 from roboeval.sim.env import Snapshot, StepResult, as_flag
 from roboeval.sim.mujoco import gl
+from roboeval.sim.mujoco.kept_edits import KeptEdits
 from roboeval.sim.mujoco.simulation import Simulation
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class GymEnv:
         self._paths = {key: path for key, (path, _) in leaves.items()}
         self._images = {key: leaf for key, (_, leaf) in leaves.items() if is_image(leaf)}
         aimed_by_chance = _viewer_aimed_by_chance(self.unwrapped)
-        self._observation, self._info = env.reset(seed=0)
+        self._observation, self._info = self._first_reset()
         if aimed_by_chance:  # Or each copy of the environment would have a view of its own.
             aimed_by_chance.cam.lookat[:] = np.median(aimed_by_chance.data.geom_xpos, axis=0)
         state = {key: leaf.shape for key, (_, leaf) in leaves.items()}
@@ -61,6 +62,9 @@ class GymEnv:
             cameras=self._cameras(),
             camera_sizes={key: leaf.shape[1::-1] for key, leaf in self._images.items()},
         )
+
+    def _first_reset(self) -> tuple[Any, dict[str, Any]]:
+        return self._env.reset(seed=0)
 
     def _cameras(self) -> tuple[str, ...]:
         own = [OWN_RENDER] if self._env.render_mode == "rgb_array" else []
@@ -140,12 +144,17 @@ class PixelMujocoGymEnv(GymEnv):
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         core: Any = env.unwrapped
         self._simulation = Simulation(core.model, core.data)
+        self._kept_edits = KeptEdits()
         super().__init__(env, max_steps)
 
+    def _first_reset(self) -> tuple[Any, dict[str, Any]]:
+        return self._kept_edits.examine(self._simulation, super()._first_reset)
+
     def reset(self, seed: int) -> StepResult:
-        """Undo any edits to the model, and start an episode."""
-        self._simulation.restore_pristine_model()
+        """Undo the last episode's edits to the model, and start an episode."""
+        self._kept_edits.restore(self._simulation)
         result = super().reset(seed)
+        self._kept_edits.remember(self._simulation)
         if self.unwrapped.model is not self._simulation.model:
             self._simulation = Simulation(self.unwrapped.model, self.unwrapped.data)
         return result
@@ -189,6 +198,7 @@ class MujocoGymEnv(GymEnv):
         self.simulation = Simulation(*self._model_and_data())
         self._set_up_cameras()
         self._own_cameras: set[str] = set()
+        self._kept_edits = KeptEdits()
         super().__init__(env, max_steps)
         self._rebuilds = self._has_new_model()
         if self._rebuilds:  # Again, now that the first model is known to need seeding.
@@ -200,10 +210,14 @@ class MujocoGymEnv(GymEnv):
             self.spec = self.spec.model_copy(update={"cameras": (*self.spec.cameras, OWN_RENDER)})
         model = self.simulation.model
         direct = model.nu == self.spec.action_dim and not mujoco.get_mjcb_control()
-        if direct and not model.nmocap and hold_kind(model) == "zero":
+        self.hold_is_presumed = direct and not model.nmocap and hold_kind(model) == "zero"
+        if self.hold_is_presumed:
             self.spec = self.spec.model_copy(update={"hold": "zero"})
         # Gymnasium-Robotics moves its goal marker only when it is about to draw.
         self._marks_goal = all(hasattr(self.unwrapped, n) for n in ("_render_callback", "goal"))
+
+    def _first_reset(self) -> tuple[Any, dict[str, Any]]:
+        return self._kept_edits.examine(self.simulation, super()._first_reset)
 
     def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         return self.unwrapped.model, self.unwrapped.data
@@ -251,13 +265,14 @@ class MujocoGymEnv(GymEnv):
         return cameras_to_replace(self._env, draw_own, self.simulation, views)
 
     def reset(self, seed: int) -> StepResult:
-        """Undo any edits to the model, start an episode, and follow a model that it builds."""
-        self.simulation.restore_pristine_model()
+        """Undo the last episode's edits to the model, start one, and follow a model it builds."""
+        self._kept_edits.restore(self.simulation)
         if self._rebuilds:
             _seed_globals(seed)
         result = super().reset(seed)
         if self._has_new_model():
             self._follow_model()
+        self._kept_edits.remember(self.simulation)
         self.simulation.refresh_assets()
         if self._marks_goal and hasattr(self.unwrapped, "_is_success"):  # Its reset doesn't say.
             seen = self.unwrapped._get_obs()

@@ -103,6 +103,11 @@ class Simulation:
         self._warning_counts = data.warning.number
         self.assets_checksum = 0
 
+    @property
+    def pristine(self) -> mujoco.MjModel:
+        """The present model as it was at first."""
+        return self._pristine
+
     def model_hash(self) -> str:
         """The SHA-256 of the first model, as compiled."""
         return _model_hash(self._first)

@@ -6,7 +6,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from roboeval.config.env import EnvSpec
 from roboeval.errors import EnvError, suggest
 from roboeval.sim.control import HoldKind, hold_kind, servo_rest
 from roboeval.sim.env import Snapshot, StepResult
+from roboeval.sim.mujoco.kept_edits import KeptEdits
 from roboeval.sim.mujoco.simulation import Simulation
 
 _Hook = TypeVar("_Hook", bound=Callable[[Any, np.ndarray], None])
@@ -27,8 +28,9 @@ class MujocoTask(ABC):
     """An environment made from an MJCF file. Subclass it, set `xml` and write `reward`.
 
     The other hooks have defaults. Hooks read and write `self.model` and `self.data`. Every episode
-    starts from the model as the file describes it, so `initialize` may edit it freely. It may also
-    build a new model, and set both `self.model` and `self.data`.
+    starts from the model as the file describes it, with what only the first `initialize` changed,
+    so `initialize` may edit it freely. It may also build a new model, and set both `self.model` and
+    `self.data`.
     """
 
     xml: str | Path
@@ -150,17 +152,20 @@ class MujocoTask(ABC):
             cameras=self.simulation.cameras.names,
         )
 
+    @property
+    def hold_is_presumed(self) -> bool:
+        """Whether `spec.hold` comes from the actuators, though a subclass's `step` is between."""
+        return self.hold is None and type(self).step is not MujocoTask.step
+
     def reset(self, seed: int) -> StepResult:
         """Restore the model and the keyframe, then call `initialize` with a seeded generator."""
         self.__follow_model()  # A subclass's own reset may have built one.
-        self.simulation.restore_pristine_model()
-        if self.keyframe is None:
-            mujoco.mj_resetData(self.model, self.data)
+        self.__kept_edits.restore(self.simulation)
+        if self.__kept_edits.examined:
+            self.__initialize(seed)
         else:
-            mujoco.mj_resetDataKeyframe(self.model, self.data, self.model.key(self.keyframe).id)
-        mujoco.mj_forward(self.model, self.data)
-        self.initialize(np.random.default_rng(seed))
-        self.__follow_model()
+            self.__kept_edits.examine(self.simulation, partial(self.__initialize, seed))
+        self.__kept_edits.remember(self.simulation)
         self._substeps = _substeps(self.control_hz, self.model.opt.timestep)
         self.simulation.refresh_assets()
         mujoco.mj_forward(self.model, self.data)
@@ -179,6 +184,19 @@ class MujocoTask(ABC):
         return StepResult(self.reward(), self.success(), self.terminated())
 
     # Helpers have two underscores, so that no attribute of a subclass can hide them.
+
+    @cached_property
+    def __kept_edits(self) -> KeptEdits:
+        return KeptEdits()
+
+    def __initialize(self, seed: int) -> None:
+        if self.keyframe is None:
+            mujoco.mj_resetData(self.model, self.data)
+        else:
+            mujoco.mj_resetDataKeyframe(self.model, self.data, self.model.key(self.keyframe).id)
+        mujoco.mj_forward(self.model, self.data)
+        self.initialize(np.random.default_rng(seed))
+        self.__follow_model()
 
     def __follow_model(self) -> None:
         model, data = self.model, self.data

@@ -1,0 +1,54 @@
+"""Edits that a reset makes to its model and doesn't make again, against a plain loop."""
+
+import numpy as np
+import pytest
+
+from roboeval import rollout
+from tests.assets.carts import Cart
+from tests.support import ASSETS, Scripted
+
+KINDS = [("Cart", {}), ("Cart", {"pixels": True}), ("CartTask", {})]
+
+
+def push(name, kwargs, **options):
+    policy = Scripted(lambda _: np.ones((1, 1)), inputs={"x": {"state": "qpos"}})
+    options = {"episodes": 6, "max_steps": 5, "no_video": True} | options
+    return rollout(policy, env=f"{ASSETS}/carts.py:{name}", env_kwargs=kwargs, **options)
+
+
+def plain_returns(edit, seeds):
+    env, returns = Cart(edit), []
+    for seed in seeds:
+        env.reset(seed=seed)
+        returns.append(sum(env.step(np.ones(1))[1] for _ in range(5)))
+    return returns
+
+
+@pytest.mark.parametrize(("name", "kwargs"), KINDS)
+@pytest.mark.parametrize(
+    "edit", ["once", "once_in_options", "once_and_at_random", "when_changed", "by_difference"]
+)
+def test_an_edit_that_is_not_made_again_stays(name, kwargs, edit):
+    run, seeds = push(name, {"edit": edit, **kwargs}, seed=3), range(3, 9)
+    assert run.summary.episode_rewards == pytest.approx(plain_returns(edit, seeds), rel=1e-9)
+    assert run.summary.episode_rewards != pytest.approx(plain_returns("never", seeds), rel=0.01)
+    assert run.manifest.warnings == []
+
+
+@pytest.mark.parametrize("name", ["Cart", "CartTask"])
+def test_a_perturbation_of_a_kept_field_lasts_one_episode(name):
+    options = {"kwargs": {"edit": "once_in_mass"}, "perturb": {"mass": [2, 2]}}
+    assert push(name, **options).summary.episode_rewards == pytest.approx(
+        push(name, {"edit": "never"}, perturb={"mass": [6, 6]}).summary.episode_rewards
+    )
+
+
+@pytest.mark.parametrize(("name", "kwargs"), KINDS)
+def test_an_edit_that_can_be_neither_kept_nor_undone_warns(name, kwargs):
+    [warning] = push(name, {"edit": "once_and_adding_up", **kwargs}).manifest.warnings
+    assert "dof_damping" in warning
+    assert "in the constructor" in warning
+
+
+def test_an_edit_from_the_global_generator_does_not_warn():
+    assert push("Cart", {"edit": "from_global_generator"}).manifest.warnings == []
