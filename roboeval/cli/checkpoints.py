@@ -64,7 +64,8 @@ def export_command(
     """
     from roboeval.cli.printing import describe_export
     from roboeval.export.onnx_export import export
-    from roboeval.export.results import Criteria, Tolerance
+    from roboeval.export.open_loop import Tolerance
+    from roboeval.export.parity import Criteria
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
@@ -100,8 +101,8 @@ def parity_command(
       roboeval parity demo:step83124.safetensors demo:step83124.onnx
     """
     from roboeval.cli.printing import describe_parity
-    from roboeval.export.parity import parity
-    from roboeval.export.results import Criteria, Tolerance
+    from roboeval.export.open_loop import Tolerance
+    from roboeval.export.parity import Criteria, parity
 
     options = shared.given(
         {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}

@@ -21,7 +21,9 @@ from roboeval.store.score import Score, describe_rule
 from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
 
 if TYPE_CHECKING:  # A rollout doesn't wait for scipy.
-    from roboeval.export.results import ClosedLoop, Export, OutputError, Parity, Side
+    from roboeval.export.onnx_export import Export
+    from roboeval.export.open_loop import OutputError
+    from roboeval.export.parity import ClosedLoop, Parity, Side
     from roboeval.sim.suite import BuiltInSuite
     from roboeval.sweep.grid import Cell
     from roboeval.sweep.race import Outcome

@@ -23,20 +23,20 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request, make_request
 from roboeval.errors import CheckpointError, ConfigError, ExportError, first_line, suggest
 from roboeval.export.noise import forward_with_noise, noise_shapes
-from roboeval.export.parity import check_margin_testable, check_parity
+from roboeval.export.parity import Criteria, Parity, check_margin_testable, check_parity
 from roboeval.export.reference import (
     ReferenceModel,
     model_errors,
     open_reference,
     with_noise_inputs,
 )
-from roboeval.export.results import Criteria, Export
 from roboeval.policy.actions import is_scores
 from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.fit import action_width
 from roboeval.policy.formats.torch_model import TorchModel
 from roboeval.policy.recipe import origin_metadata
+from roboeval.store.files import Record
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,16 @@ _MAX_BYTES = 2**31 - 2**24
 """Protobuf's limit for one file, less room for the graph."""
 
 _Example = tuple[torch.Tensor, ...]
+
+
+class Export(Record):
+    """The result of an export. `export --json` prints exactly this."""
+
+    path: str
+    written: bool
+    left_to_spec: list[str]
+    """What the graph doesn't do to each input and to the actions, and a runtime therefore must."""
+    parity: Parity | None
 
 
 def export(

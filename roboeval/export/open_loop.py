@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -16,19 +17,60 @@ from roboeval.export.reference import (
     model_errors,
     row_count,
 )
-from roboeval.export.results import SIDES, Findings, OutputError, Tolerance
 from roboeval.policy.base import Arrays, Call, Model, Port
 from roboeval.policy.recipe import NOISE_PREFIX
+from roboeval.store.files import Record
 
 if TYPE_CHECKING:
     from roboeval.policy.formats.torch_model import TorchModel
 
 
+SIDES = ("first", "second")
 _BATCH_SIZES = (1, 4)
-
 
 _Outputs = dict[int, list[dict[str, np.ndarray]]]
 """By batch size, each side's outputs for all the rows."""
+
+
+class Tolerance(NamedTuple):
+    """The error allowed in a value: `absolute + relative * |the first model's value|`."""
+
+    absolute: float = 1e-4
+    relative: float = 1e-4
+
+    def exceeded(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """A mask of the elements of `b` that are too far from `a`, or NaN in either."""
+        return np.logical_not(np.isclose(b, a, self.relative, self.absolute))  # type: ignore[no-any-return]
+
+
+class OutputError(Record):
+    """The error of one output, over all rows, at one batch size."""
+
+    output: str
+    batch_size: int
+    shape: tuple[int, ...]
+    max_abs_error: float | None
+    max_rel_error: float | None
+    where: tuple[int, ...] | None
+    """The index of the largest absolute error. The first number is the row."""
+    passed: bool
+
+
+@dataclass
+class Findings:
+    """What a parity check has found so far. Each stage adds to it."""
+
+    errors: list[OutputError] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shared_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of each noise input that both models can be given."""
+
+    @property
+    def all_measured(self) -> bool:
+        """Whether both models gave finite outputs of the same shapes."""
+        measured = (each.passed or each.max_abs_error is not None for each in self.errors)
+        return bool(self.errors) and all(measured)
 
 
 class _OutputPair(NamedTuple):

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,14 +31,22 @@ from roboeval.errors import (
     counted,
     listed,
 )
-from roboeval.export.open_loop import compare_outputs, input_names, with_fed_noise
+from roboeval.export.open_loop import (
+    SIDES,
+    Findings,
+    OutputError,
+    Tolerance,
+    compare_outputs,
+    input_names,
+    with_fed_noise,
+)
 from roboeval.export.reference import ReferenceModel, open_reference, row_count, with_noise_inputs
-from roboeval.export.results import SIDES, ClosedLoop, Criteria, Findings, Parity, Side, Tolerance
 from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
+from roboeval.store.files import Record
 from roboeval.store.run import Run
 
 log = logging.getLogger(__name__)
@@ -48,6 +56,64 @@ _MODEL_KEYS = ("ckpt", "policy", "backend", "device", "trust_checkpoint")
 _NEGLIGIBLE_REWARD = 1e-3
 """As a share of the reward. Rounding can shift every episode the same way, by next to nothing."""
 _IN_THIS_PROCESS = {"workers": 1, "ray": None, "episode_timeout": None, "resume": None}
+
+
+class Criteria(NamedTuple):
+    """What a parity check asks of the second model.
+
+    Args:
+        tolerance: How far its outputs may be from the first's.
+        episodes: Episodes for each model to run. With 0 there is only the open loop.
+        margin: Points of success that it must be shown to lose at most. Without one, only a
+            significant difference of scores fails it.
+    """
+
+    tolerance: Tolerance
+    episodes: int
+    margin: float | None
+
+
+class Side(Record):
+    """One of the two models, and where it ran."""
+
+    path: str
+    backend: str
+    device: str
+    parameters: int | None
+    details: dict[str, Any]
+    """Among them, on CUDA, whether TF32 is in use."""
+
+
+class ClosedLoop(Record):
+    """The result of running both models through episodes with the same seeds."""
+
+    comparison: Comparison
+    first_parting_step: dict[int, int | None]
+    """By seed: the first step whose actions differ by more than the tolerance."""
+    differing_seeds: list[int]
+    """Those whose episodes differ in success, in status, or in reward by over 0.1%."""
+
+
+class Parity(Record):
+    """The result of a parity check. `parity --json` prints exactly this."""
+
+    passed: bool
+    """Whether no check failed."""
+    scores_agree: bool | None
+    """Whether every seed had the same outcome, with no verdict withheld. None without episodes."""
+    margin: float | None
+    within_margin: bool | None
+    """Whether b is at most `margin` points worse than a. None if inconclusive, or not asked."""
+    a: Side
+    b: Side
+    inputs: dict[str, str]
+    rows: int
+    recorded: bool
+    """Whether the inputs came from real episodes, rather than from a seed."""
+    open_loop: list[OutputError]
+    closed_loop: ClosedLoop | None
+    failures: list[str]
+    notes: list[str]
 
 
 def parity(

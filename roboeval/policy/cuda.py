@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, without importing either back end."""
+"""NVIDIA GPUs, without importing torch or ONNX Runtime."""
 
 from __future__ import annotations
 

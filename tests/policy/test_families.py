@@ -1,6 +1,5 @@
 """Models from other projects, each fed by a spec alone."""
 
-import json
 import pickle
 import shutil
 from pathlib import Path
@@ -199,35 +198,3 @@ def test_bad_statistics_are_refused(research_folder, content, said):
     (research_folder / "dataset_stats.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(RoboevalError, match=said):
         on_the_demo_task()
-
-
-def test_a_plain_python_policy(cli):
-    result = cli(
-        "rollout", f"--ckpt={CONFIGS}/wave.py:Wave", "--episodes=2", "--max-steps=25", "--no-video"
-    )
-    assert result.code == 0
-    assert "python on cpu, horizon 10" in result.out
-
-
-def test_inspect_describes_any_file(cli):
-    facts = {}
-    for backend in ("torch", "onnx"):
-        facts[backend] = json.loads(
-            cli("inspect", "demo:step5000", "--backend", backend, "--json").out
-        )
-        assert (facts[backend]["horizon"], list(facts[backend]["inputs"])) == (
-            16,
-            ["qpos", "image"],
-        )
-    assert facts["torch"]["parameters"] == 173_776
-    assert facts["onnx"]["outputs"] == {"actions": "float32[?, 16, 14]"}
-    torch.save(torch.nn.Linear(300, 20).state_dict(), "bare.pt")
-    assert "6,020" in cli("inspect", "bare.pt").out
-
-
-def test_doctor_finds_a_broken_ffmpeg(cli, monkeypatch):
-    assert cli("doctor").code == 0
-    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "false")
-    result = cli("doctor")
-    assert result.code == 1
-    assert "problem  ffmpeg" in result.out

@@ -15,7 +15,7 @@ from roboeval.policy.base import Model, ModelInfo, PolicyFormat, Port
 from roboeval.policy.formats import FORMATS, format_of
 from roboeval.policy.spec import resolve_spec
 from tests.assets.models import Chunker
-from tests.support import CHUNKER, COUNTER, ECHO, actions, python, read_json, write_onnx
+from tests.support import CHUNKER, COUNTER, ECHO, actions, python, read_json, write_onnx, write_yaml
 
 ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}
 
@@ -98,3 +98,36 @@ def test_a_built_in_policy_needs_no_file_of_the_users(monkeypatch):
     assert (run.manifest.config["ckpt"], run.manifest.checkpoint.label) == ("demo:identity",) * 2
     assert run.path.parent.name == "demo"
     assert len(rollout(resume=run.path, episodes=2).episodes) == 2
+
+
+def test_inspect_describes_any_file(cli):
+    facts = {}
+    for backend in ("torch", "onnx"):
+        facts[backend] = json.loads(
+            cli("inspect", "demo:step5000", "--backend", backend, "--json").out
+        )
+        assert (facts[backend]["horizon"], list(facts[backend]["inputs"])) == (
+            16,
+            ["qpos", "image"],
+        )
+    assert facts["torch"]["parameters"] == 173_776
+    assert facts["onnx"]["outputs"] == {"actions": "float32[?, 16, 14]"}
+    torch.save(torch.nn.Linear(300, 20).state_dict(), "bare.pt")
+    assert "6,020" in cli("inspect", "bare.pt").out
+
+
+@pytest.mark.parametrize("name", ["p.pt", "p.safetensors", "p.onnx"])
+def test_damaged_files_are_named(refused, name):
+    model = Chunker()
+    write_yaml("roboeval.yaml", env=COUNTER, policy={"factory": CHUNKER})
+    torch.save(model.state_dict(), "p.pt")
+    save_file(model.state_dict(), "p.safetensors")
+    write_onnx("p.onnx", ECHO)
+    whole = Path(name).read_bytes()
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    cases = {whole[: len(whole) // 2]: "truncated", pointer: "git lfs pull", b"": "empty"}
+    for content, said in cases.items():
+        Path(name).write_bytes(content)
+        message = refused("rollout", "--ckpt", name)
+        assert name in message
+        assert said in message

@@ -16,7 +16,7 @@ from roboeval.policy.base import Call
 from roboeval.policy.loading import open_policy
 from roboeval.policy.lookup import checkpoints_under, find_checkpoint
 from roboeval.store.files import sha256_of
-from tests.support import COUNTER, actions, write_onnx
+from tests.support import COUNTER, ECHO, actions, write_onnx
 
 ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}
 WIDTH = 4096
@@ -100,3 +100,10 @@ def test_a_gpu_that_onnx_runtime_cannot_use(cli, refused, monkeypatch):
     assert "so the policy runs on the CPU" in result.err
     assert result.out.startswith("checkpoint")
     assert "onnx on cpu" in result.out
+
+
+def test_a_renamed_normalisation_key_is_named(refused):
+    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"avg": 0}}}})
+    assert "unknown key 'avg'" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
+    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"std": 1}}}})
+    assert "needs mean and std" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)

@@ -174,6 +174,8 @@ class Loaded(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """One value of a checkpoint."""
+
     holder: str
     """The dotted name of the mapping that holds the value, ending in a dot unless it is ""."""
     key: str

@@ -13,7 +13,7 @@ from roboeval import PolicySpec, RoboevalError, rollout
 from roboeval.config.rollout import RolloutConfig
 from roboeval.policy.base import Call
 from roboeval.policy.loading import open_policy
-from tests.support import COUNTER, Scripted, actions, python
+from tests.support import CONFIGS, COUNTER, Scripted, actions, python
 
 ONCE = {"env": COUNTER, "episodes": 1, "no_video": True}
 COUNTS = [[step, 1] for step in range(10)]
@@ -211,3 +211,11 @@ def test_a_policy_that_imports_torch_late_leaves_it_as_an_import_does():
     result = python("-c", LATE_IMPORT)
     assert result.returncode == 0, result.stderr
     assert np.load("late/ep00/trajectory.npz")["action"][1:].tolist() == COUNTS[1:]
+
+
+def test_a_plain_python_policy(cli):
+    result = cli(
+        "rollout", f"--ckpt={CONFIGS}/wave.py:Wave", "--episodes=2", "--max-steps=25", "--no-video"
+    )
+    assert result.code == 0
+    assert "python on cpu, horizon 10" in result.out

@@ -1,4 +1,4 @@
-"""Loading checkpoints strictly and safely."""
+"""Loading torch's files strictly and safely."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from roboeval import rollout
 from tests.assets.models import Chunker
-from tests.support import CHUNKER, COUNTER, ECHO, actions, write_onnx, write_yaml
+from tests.support import CHUNKER, COUNTER, actions, write_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -92,28 +92,6 @@ def test_a_wrong_tensor_is_named(model, refused, change, named):
     change(weights)
     torch.save(weights, "p.pt")
     assert named in refused("rollout", "--ckpt", "p.pt")
-
-
-@pytest.mark.parametrize("name", ["p.pt", "p.safetensors", "p.onnx"])
-def test_damaged_files_are_named(model, refused, name):
-    torch.save(model.state_dict(), "p.pt")
-    save_file(model.state_dict(), "p.safetensors")
-    write_onnx("p.onnx", ECHO)
-    whole = Path(name).read_bytes()
-    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
-    cases = {whole[: len(whole) // 2]: "truncated", pointer: "git lfs pull", b"": "empty"}
-    for content, said in cases.items():
-        Path(name).write_bytes(content)
-        message = refused("rollout", "--ckpt", name)
-        assert name in message
-        assert said in message
-
-
-def test_a_renamed_normalisation_key_is_named(refused):
-    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"avg": 0}}}})
-    assert "unknown key 'avg'" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
-    write_onnx("p.onnx", ECHO, {"inputs": {"obs": {"state": "count", "normalize": {"std": 1}}}})
-    assert "needs mean and std" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
 
 
 def test_a_pickled_class_needs_the_opt_in(model, refused):
