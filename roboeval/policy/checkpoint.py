@@ -73,7 +73,7 @@ class Checkpoint:
     @property
     def is_demo(self) -> bool:
         """Whether it is one of the weights that come with the demo."""
-        return self.path.parent == DEMO_FOLDER
+        return self.path.parent == DEMO_FOLDER and not self.built_in
 
     @property
     def step(self) -> int | None:

@@ -90,13 +90,13 @@ def test_the_table_imports_no_runtime():
 
 
 def test_a_built_in_policy_needs_no_file_of_the_users(monkeypatch):
-    monkeypatch.setitem(lookup.BUILT_IN, "demo:identity", "policy/formats/torch_model.py:Identity")
-    monkeypatch.setattr(
-        "roboeval.policy.formats.torch_model.Identity", torch.nn.Identity, raising=False
-    )
-    run = rollout("demo:identity", **ONCE)
-    assert (run.manifest.config["ckpt"], run.manifest.checkpoint.label) == ("demo:identity",) * 2
-    assert run.path.parent.name == "demo"
+    name, module = "demo-transfer:still", "roboeval.demo.network"
+    monkeypatch.setitem(lookup.BUILT_IN, name, "demo/network.py:Still")
+    monkeypatch.setattr(f"{module}.Still", torch.nn.Identity, raising=False)
+    options = ONCE | {"env": "demo-transfer", "max_steps": 2}
+    run = rollout(name, policy={"inputs": {"input": {"state": "qpos"}}}, **options)
+    assert (run.manifest.config["ckpt"], run.manifest.checkpoint.label) == (name, name)
+    assert run.path.parent.name == "demo-transfer"
     assert len(rollout(resume=run.path, episodes=2).episodes) == 2
 
 
