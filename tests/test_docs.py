@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from roboeval import RolloutConfig, rollout
+from roboeval.config.suite import SuiteFile
 from tests.support import CONFIGS, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,7 +55,8 @@ def test_the_example_task_is_solved_by_the_example_policy():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_configs_are_valid_and_links_lead_somewhere(page):
     for text in blocks(page, "yaml"):
-        RolloutConfig(**yaml.safe_load(text))
+        content = yaml.safe_load(text)
+        (SuiteFile if "tasks" in content else RolloutConfig)(**content)
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file

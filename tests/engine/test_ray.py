@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,10 +28,15 @@ LOOPBACK_ONLY = [
 def test_losing_a_node_in_mid_run_changes_no_result(seeker):
     if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
         pytest.skip("needs `unshare` and `ip`, to keep Ray on loopback")
+    fragile = {"env": f"{ASSETS}/tasks.py:Fragile"}
+    write_yaml("s.yaml", tasks={"a": fragile, "b": fragile | {"env_kwargs": {"control_hz": 25}}})
+    Path("glue").mkdir()
+    Path("glue/half.py").write_text("def half(rows): return rows / 2")
     config = write_yaml(
         "c.yaml",
-        env=f"{ASSETS}/tasks.py:Fragile",
-        episodes=20,
+        suite="s.yaml",
+        policy={"action": {"transform": "glue/half.py:half"}},
+        episodes=10,
         max_steps=200,
         video_size="32x32",
         video_fps=1,
