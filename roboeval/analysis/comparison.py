@@ -8,28 +8,32 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from roboeval.analysis.differences import (
     consequences,
+    differences_between,
     differing,
-    differing_tasks,
+    differing_settings,
     evaluation_of,
     same_success_signal,
     setting_text,
-    settings_of,
 )
 from roboeval.analysis.drift import drift_warnings
-from roboeval.analysis.pairs import any_raced, gate_warnings, judge
-from roboeval.analysis.results import Comparison, RunResult
+from roboeval.analysis.matching import any_raced
+from roboeval.analysis.pairs import gate_warnings, judge
+from roboeval.analysis.results import Comparison, PartScore, RunResult
+from roboeval.analysis.tasks import aligned, only, shared_tasks, task_episodes, task_records
 from roboeval.config.rollout import RUNS
 from roboeval.errors import ConfigError, RunFolderError, listed, suggest
+from roboeval.store.episode import Episode
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.run import Run, load_runs, readable_runs
-from roboeval.store.score import score_warnings
+from roboeval.store.score import Score, by_task, score_warnings
 from roboeval.store.summary import mean_of
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,7 @@ log = logging.getLogger(__name__)
 RunSource = Run | str | os.PathLike[str]
 
 _MOST_STAGES = 10
+_REWARD = attrgetter("reward")
 _MOTION = ("jerk", "boundary_jump", "inner_jump", "starved_steps")
 
 
@@ -119,17 +124,19 @@ def compare_runs(
     """
     check_margin(margin)
     labels, stages = labels or distinct_labels(runs), _stages(runs)
-    runs, success_warnings = _with_failures_known(runs, labels)
+    runs, success_warnings = _with_failures_known(aligned(runs), labels)
+    parts = _parts(runs)
     results = [
-        _result(run, label, stages, success_reward) for run, label in zip(runs, labels, strict=True)
+        _result(run, label, stages, success_reward, parts)
+        for run, label in zip(runs, labels, strict=True)
     ]
     pairs, pairing_warnings = judge(runs, labels, margin)
-    differences = differing([settings_of(run) for run in runs]) | differing_tasks(runs)
+    differences = differences_between(runs)
     warnings = [
         *success_warnings,
         *_warnings(runs, results),
         *pairing_warnings,
-        *consequences(differences),
+        *consequences(runs, differences),
         *drift_warnings(runs, labels),
     ]
     return Comparison(
@@ -157,18 +164,35 @@ def gate(comparison: Comparison, fail_on_regression: bool) -> Gate:
 
 def _with_failures_known(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Run], list[str]]:
     """Some tasks report success and say nothing otherwise, so a run with none seems to lack it."""
-    knowing = [run for run in runs if run.success_rate is not None]
+    tasks = [
+        {n: dataclasses.replace(run, episodes=tuple(e)) for n, e in by_task(run.episodes).items()}
+        for run in runs
+    ]
     scored, warnings = [], []
-    for run, label in zip(runs, labels, strict=True):
-        if run.success_rate is None and any(same_success_signal(run, other) for other in knowing):
-            failed = tuple(each.model_copy(update={"success": False}) for each in run.episodes)
-            scored.append(dataclasses.replace(run, episodes=failed))
-            warnings.append(
-                f"{label}: the task never reported success, as it did in another run, so every "
-                "episode counts as a failure. Have it report False in place of None."
+    for run, own, label in zip(runs, tasks, labels, strict=True):
+        silent = [
+            name
+            for name, task in own.items()
+            if task.success_rate is None
+            and any(
+                other[name].success_rate is not None and same_success_signal(task, other[name])
+                for other in tasks
+                if name in other
             )
-        else:
+        ]
+        if not silent:
             scored.append(run)
+            continue
+        episodes = tuple(
+            each.model_copy(update={"success": False}) if each.task in silent else each
+            for each in run.episodes
+        )
+        scored.append(dataclasses.replace(run, episodes=episodes))
+        warnings.append(
+            f"{label}: {listed(filter(None, silent)) or 'the task'} never reported success, as it "
+            "did in another run, so every episode counts as a failure. Have it report False in "
+            "place of None."
+        )
     return scored, warnings
 
 
@@ -178,8 +202,47 @@ def _stages(runs: Sequence[Run]) -> range:
     return range(1, int(max(best)) + 1) if staged else range(0)
 
 
-def _result(run: Run, label: str, stages: range, success_reward: float | None) -> RunResult:
-    best = [episode.max_reward for episode in run.episodes]
+class _Parts(NamedTuple):
+    """The tasks that every run has, by group and by suite. `shared` is set if some have more."""
+
+    groups: dict[str, list[str]]
+    suites: dict[str, list[str]]
+    shared: list[str]
+
+
+def _parts(runs: Sequence[Run]) -> _Parts:
+    records = {name: task for run in reversed(runs) for name, task in task_records(run).items()}
+    shared = shared_tasks(*runs)
+    groups: dict[str, list[str]] = {}
+    suites: dict[str, list[str]] = {}
+    for name in shared:
+        task = records.get(name)
+        if task and task.group:
+            groups.setdefault(task.group, []).append(name)
+        if suite := task.suite if task else name.rpartition("/")[0]:  # LeRobot's is `group/id`.
+            suites.setdefault(suite, []).append(name)
+    differ = any(len(task_episodes(run)) > len(shared) for run in runs)
+    return _Parts(groups, suites, shared if differ else [])
+
+
+def _task_mean(episodes: Sequence[Episode], value: Callable[[Episode], Any]) -> float | None:
+    """A mean in which every task weighs the same."""
+    return mean_of(mean_of(map(value, own)) for own in by_task(episodes).values())
+
+
+def _part_score(episodes: Sequence[Episode]) -> PartScore:
+    return PartScore(**dict(Score.of(episodes)), avg_reward=_task_mean(episodes, _REWARD))
+
+
+def _result(
+    run: Run, label: str, stages: range, success_reward: float | None, parts: _Parts
+) -> RunResult:
+    def reached(stage: int) -> float:
+        return _task_mean(run.episodes, lambda each: float((each.max_reward or 0) >= stage)) or 0
+
+    def scores(tasks: dict[str, list[str]]) -> dict[str, PartScore]:
+        return {key: _part_score(only(run, names).episodes) for key, names in tasks.items()}
+
     rule = run.manifest.config["success_rule"] if run.manifest else "any"
     rule = rule if success_reward is None else f"max reward >= {success_reward:g}"
     method = run.manifest.timing_method if run.manifest else "unknown"
@@ -192,13 +255,17 @@ def _result(run: Run, label: str, stages: range, success_reward: float | None) -
         path=str(run.path),
         step=run.step,
         success_rule=None if run.success_rate is None else rule,
-        avg_reward=run.avg_reward,
-        avg_max_reward=mean_of(best),
-        stages={stage: sum((each or 0) >= stage for each in best) / len(best) for stage in stages},
+        avg_reward=_task_mean(run.episodes, _REWARD),
+        avg_max_reward=_task_mean(run.episodes, attrgetter("max_reward")),
+        stages={stage: reached(stage) for stage in stages},
         **motion,
         timing=run.timing,
         timing_method=method if run.timing else None,
         incomplete=run.incomplete,
+        tasks={name: _part_score(own) for name, own in task_episodes(run).items()},
+        groups=scores(parts.groups),
+        suites=scores(parts.suites),
+        shared=_part_score(only(run, parts.shared).episodes) if parts.shared else None,
     )
 
 
@@ -263,8 +330,14 @@ def _latest_by_name(names: list[str]) -> dict[str, Run]:
                 f"that name. {suggest(name, labels)}"
             )
     everything = [run for runs in candidates.values() for run in runs]
-    changed = differing([evaluation_of(run) for run in everything])
-    if changed or any(len({_origin(run) for run in runs}) > 1 for runs in candidates.values()):
+    settings = [evaluation_of(run) for run in everything]
+    # Two checkpoints are compared on the tasks they share. One's own runs must have the same.
+    ambiguous = any(
+        len({(_origin(run), frozenset(task_records(run))) for run in runs}) > 1
+        for runs in candidates.values()
+    )
+    if ambiguous or differing_settings(everything, settings):
+        changed = differing(settings)
         lines = (
             f"\n  {os.path.relpath(run.path)}  {len(run.episodes)} episodes"
             + "".join(f", {key}={setting_text(values[at])}" for key, values in changed.items())

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboeval.analysis.differences import differing, settings_of, task_changes
-from roboeval.analysis.pairs import same_seeds
+from roboeval.analysis.differences import differences_between, task_changes
+from roboeval.analysis.matching import Sides, same_seeds
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_first_frames
 from roboeval.store.run import Run
+from roboeval.store.score import by_task
 
 _PATCH = 4
 _ROUNDING_OVERALL, _ROUNDING_IN_A_PATCH = 3, 64
@@ -53,7 +54,7 @@ class Drift(NamedTuple):
 def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
     """A warning for each camera of a later run whose frames aren't those of the first run."""
     for run, label in zip(runs[1:], labels[1:], strict=True):
-        changed = differing([settings_of(runs[0]), settings_of(run)])
+        changed = differences_between([runs[0], run])
         if any(key.startswith("perturb.") for key in changed):
             continue
         try:
@@ -71,7 +72,9 @@ def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
 
 def _worst_drifts(a: Run, b: Run) -> dict[str, tuple[Drift, int | None]]:
     found: dict[str, list[tuple[Drift, int | None]]] = {}
-    for x, y in same_seeds(a, b):
+    theirs = by_task(b.episodes)
+    tasks = (Sides(own, theirs.get(name, [])) for name, own in by_task(a.episodes).items())
+    for x, y in (partners for sides in tasks for partners in same_seeds(sides)):
         if x.start_hash != y.start_hash or not (ours := _first_frames(a, x)):
             continue
         for camera, frame in _first_frames(b, y).items():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from roboeval.store.files import Record
 from roboeval.store.score import Score
 from roboeval.store.summary import TimingSummary
@@ -18,6 +20,12 @@ class _Origin(Record):
     label: str
     path: str
     step: int | None
+
+
+class PartScore(Score):
+    """The score of one task, or the mean of several."""
+
+    avg_reward: float | None
 
 
 class RunResult(Score, _Origin):
@@ -37,6 +45,13 @@ class RunResult(Score, _Origin):
     timing_method: str | None
     incomplete: str | None = None
     """Why its episodes may not be all that were planned."""
+    tasks: dict[str, PartScore] = Field(default_factory=dict)
+    """Empty unless a run of the comparison names its tasks."""
+    groups: dict[str, PartScore] = Field(default_factory=dict)
+    suites: dict[str, PartScore] = Field(default_factory=dict)
+    """Both count only the tasks that every run has."""
+    shared: PartScore | None = None
+    """The score on those, where the runs' tasks differ."""
 
 
 class Difference(Record):
@@ -49,30 +64,44 @@ class Difference(Record):
     p_value: float | None
 
 
-class Pair(Difference):
-    """The verdict on a later run, b, against the first, a."""
+class TaskPair(Difference):
+    """The verdict on a later run, b, against the first, a, in one task."""
 
-    a: str
-    b: str
     paired: bool
     episodes_compared: tuple[int, int]
     p_adjusted: float | None
     verdict: Verdict
     withheld: str | None
     """Why there can be no verdict, whatever the p-value."""
-    episodes_needed: int | None
-    """If undecided: roughly how many of each would show a difference of the size seen."""
-    reward: Difference
-    """The test of reward, whether or not the verdict rests on it."""
     only_a_succeeds: list[int]
     only_b_succeeds: list[int]
-    """Seeds."""
+    """Seeds. For several tasks, each one has its own."""
+
+
+class _Labels(Record):
+    """Which runs a pair is of. It is a base class so that these keys come first."""
+
+    a: str
+    b: str
+
+
+class Pair(TaskPair, _Labels):
+    """The verdict on a later run, b, against the first, a, over the tasks that they share."""
+
+    episodes_needed: int | None
+    """If undecided: roughly how many of each run and task would show the difference seen."""
+    reward: Difference
+    """The test of reward, whether or not the verdict rests on it."""
     within_margin: bool | None = None
     """Whether b is at most the margin worse than a. Null if inconclusive, or without a margin."""
     margin_episodes_needed: int | None = None
     """If inconclusive: roughly how many of each would settle it, at the difference seen."""
     margin_withheld: str | None = None
     """Why the margin can't be tested on these runs."""
+    shared_tasks: list[str] | None = None
+    """Null where no run names its tasks."""
+    tasks: dict[str, TaskPair] = Field(default_factory=dict)
+    """The verdict on each of those, the worst regressions first."""
 
 
 class Comparison(Record):
@@ -98,4 +127,7 @@ class Comparison(Record):
         first, *later = (run.not_ok / run.episodes for run in self.runs)
         faultier = any(share > first for share in later)
         unknown = any(run.unsettled or run.incomplete for run in self.runs)
-        return faultier or unknown or any(pair.verdict == "a_better" for pair in self.pairs)
+        disjoint = any(pair.shared_tasks == [] for pair in self.pairs)
+        # A false "worse" is one tail of 5%, so the whole and the tasks add up to 5% between them.
+        verdicts = [each.verdict for pair in self.pairs for each in (pair, *pair.tasks.values())]
+        return faultier or unknown or disjoint or "a_better" in verdicts

@@ -94,7 +94,7 @@ def paired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evidenc
     if count < 2:
         return untested(mean)
     variance = changes.var(ddof=1)
-    interval, p_value = _student(mean, variance / count, count - 1)
+    interval, p_value = student(mean, variance / count, count - 1)
     moved = changes[changes != 0]
     if len(moved) > _FEW:
         return Evidence("paired t", mean, interval, p_value, variance)
@@ -110,16 +110,15 @@ def unpaired_reward(a: np.ndarray, b: np.ndarray, alpha: float = ALPHA) -> Evide
     variance = a.var(ddof=1) + b.var(ddof=1)
     errors = [each.var(ddof=1) / len(each) for each in (a, b)]
     spread = errors[0] ** 2 / (len(a) - 1) + errors[1] ** 2 / (len(b) - 1)
-    interval, p_value = _student(
-        difference, sum(errors), sum(errors) ** 2 / spread if spread else 1
-    )
+    interval, p_value = student(difference, sum(errors), sum(errors) ** 2 / spread if spread else 1)
     # Permutation assumes equal spreads, and Welch's test is misled by skewed rewards even at
     # hundreds of episodes, so both must agree.
     permuted = _p_of_shuffled_runs(a, b, alpha)
     return Evidence("Welch and permutation", difference, interval, max(p_value, permuted), variance)
 
 
-def _student(mean: float, variance: float, freedom: float) -> tuple[tuple[float, float], float]:
+def student(mean: float, variance: float, freedom: float) -> tuple[tuple[float, float], float]:
+    """Student's 95% interval and two-sided p-value, for a mean with this variance."""
     if not variance:
         return (mean, mean), float(mean == 0)
     half = stats.t.isf(ALPHA / 2, freedom) * math.sqrt(variance)
@@ -188,12 +187,14 @@ def representatives(keys: np.ndarray, count: int) -> np.ndarray:
 
 def discounted(whole: Evidence, thinned: Evidence) -> Evidence:
     """The evidence of a whole sample, made no surer than that of its `representatives`."""
-    if whole.interval is None or thinned.interval is None:
+    if whole.p_value is None or thinned.p_value is None:
         return untested(whole.difference)
     agree = whole.difference * thinned.difference > 0
-    p_value = max(whole.p_value or 0, thinned.p_value or 0) if agree else 1.0
-    bounds = (*whole.interval, *thinned.interval)
-    interval = min(bounds), max(bounds)
+    p_value = max(whole.p_value, thinned.p_value) if agree else 1.0
+    interval = None
+    if whole.interval and thinned.interval:
+        bounds = (*whole.interval, *thinned.interval)
+        interval = min(bounds), max(bounds)
     return Evidence(thinned.test, whole.difference, interval, p_value, whole.variance)
 
 
@@ -206,8 +207,8 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-@functools.cache
-def e_value(wins: int, losses: int) -> float:
+@functools.lru_cache(maxsize=1 << 16)
+def e_value(wins: float, losses: float) -> float:
     """Evidence that a challenger is better, which may be looked at after every episode.
 
     Take the seeds on which just one of two policies succeeds. If the challenger is no better, it
@@ -225,7 +226,7 @@ def e_value(wins: int, losses: int) -> float:
     return float(math.exp(min(logarithm, 700)) * above_half)
 
 
-def anytime_p_value(wins: int, losses: int) -> float:
+def anytime_p_value(wins: float, losses: float) -> float:
     """A two-sided p-value that is valid wherever the runs were stopped."""
     return min(2 / (e_value(wins, losses) + e_value(losses, wins)), 1.0)
 
@@ -233,7 +234,7 @@ def anytime_p_value(wins: int, losses: int) -> float:
 def survivors(
     alive: Sequence[Entrant],
     entrants: Collection[Entrant],
-    record: Callable[[Entrant, Entrant], tuple[int, int]],
+    record: Callable[[Entrant, Entrant], tuple[float, float]],
 ) -> list[Entrant]:
     """The entrants of a race that are alive and not shown to be worse than another.
 

@@ -1,4 +1,4 @@
-"""A comparison as a terminal's text, Markdown and CSV. Users' text stays text in each."""
+"""A comparison as a terminal's text, Markdown, CSV and LaTeX. Users' text stays text in each."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import SEPARATING_LINE, tabulate
 
-from roboeval.analysis.results import Comparison, Difference, Pair, RunResult
-from roboeval.errors import listed, percent_range, printable
+from roboeval.analysis.results import Comparison, Difference, Pair, PartScore, RunResult, TaskPair
+from roboeval.errors import counted, listed, percent_range, printable
 from roboeval.store.score import describe_rule
 from roboeval.store.summary import PHASES
 
 STEP_GROUPS = {"all_steps_ms": "All steps", "model_forward_steps_ms": "Forward steps"}
 _ABSENT = "-"
+_BY_TASK, _ALSO_DIFFERENT = "By task", "Also different"
+_MARKS = {"a_better": "worse", "b_better": "better"}
+_LARGEST_DROPS = 3
 
 
 class Table(NamedTuple):
@@ -29,17 +32,79 @@ class Table(NamedTuple):
     """A name, then a cell for each run."""
 
 
+class ScoreRow(NamedTuple):
+    """The runs' scores on a task or on several, with their verdicts against the first run."""
+
+    kind: str
+    """`task`, `group`, `suite`, `shared` or `all`."""
+    name: str
+    scores: list[PartScore | RunResult | None]
+    verdicts: list[TaskPair | None]
+
+    @property
+    def title(self) -> str:
+        """Its name in a table."""
+        return f"{self.kind} {self.name}" if self.kind in ("group", "suite") else self.name
+
+
+def score_rows(comparison: Comparison) -> list[ScoreRow]:
+    """A row for each task, group and suite, and for the whole. Empty for plain runs."""
+    runs, pairs = comparison.runs, comparison.pairs
+    if not (names := dict.fromkeys(name for run in runs for name in run.tasks)):
+        return []
+    rows = [
+        ScoreRow(
+            "task",
+            name,
+            [run.tasks.get(name) for run in runs],
+            [None, *(pair.tasks.get(name) for pair in pairs)],
+        )
+        for name in names
+    ]
+    none: list[TaskPair | None] = [None] * len(runs)
+    rows += [ScoreRow("group", n, [run.groups[n] for run in runs], none) for n in runs[0].groups]
+    rows += [ScoreRow("suite", n, [run.suites[n] for run in runs], none) for n in runs[0].suites]
+    if _same_tasks(runs):
+        return [*rows, ScoreRow("all", "all tasks", list(runs), [None, *pairs])]
+    if runs[0].shared:
+        # A pair that shares more tasks than all runs do has its verdict on other scores.
+        count = sum(all(name in run.tasks for run in runs) for name in names)
+        fitting = (pair if len(pair.shared_tasks or ()) == count else None for pair in pairs)
+        shared = f"the {counted(count, 'shared task')}"
+        rows.append(ScoreRow("shared", shared, [run.shared for run in runs], [None, *fitting]))
+    return [*rows, ScoreRow("all", "each run's own tasks", list(runs), none)]
+
+
+def _same_tasks(runs: Sequence[RunResult]) -> bool:
+    return all(run.tasks.keys() == runs[0].tasks.keys() for run in runs)
+
+
+def _score_cell(score: PartScore | RunResult | None, verdict: TaskPair | None) -> str:
+    if score is None:
+        return _ABSENT
+    if score.success_rate is None:
+        text = f"reward {score.avg_reward:.5g}"
+    else:
+        text = f"{score.successes}/{score.episodes}  {score.success_rate:.1%}"
+        text += f" ({percent_range(score.success_ci95)})" if score.success_ci95 else ""
+    return f"{text} {_MARKS[verdict.verdict]}" if verdict and verdict.verdict in _MARKS else text
+
+
 def tables(comparison: Comparison) -> list[Table]:
-    """The tables of results, timings and other differences, leaving out any that is empty."""
+    """The tables of tasks, results, timings and other differences, less any that is empty."""
     runs = comparison.runs
     changes = [[key, *map(_setting, values)] for key, values in comparison.differences.items()]
+    by_task = [
+        [row.title, *map(_score_cell, row.scores, row.verdicts)] for row in score_rows(comparison)
+    ]
     found = [
+        Table(_BY_TASK, by_task),
         Table("Results", _result_rows(runs)),
         *(
             Table(f"{title}, mean ms", _timing_rows(runs, key))
             for key, title in STEP_GROUPS.items()
         ),
-        Table("Also different", changes),
+        Table(_ALSO_DIFFERENT, changes),
     ]
     return [table for table in found if table.rows]
 
@@ -48,38 +113,37 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
     def column(key: str) -> list[Any]:
         return [getattr(run, key) for run in runs]
 
+    def with_changes(values: Sequence[float | None], share: bool = False) -> list[str]:
+        """Each number, and after the first its change from that, if it is of the same tasks."""
+        cells = _texts(values, "{:.1%}".format if share else "{:.5g}".format)
+        for at, value in enumerate(values[1:], start=1):
+            if value is not None and values[0] is not None and _same_tasks([runs[0], runs[at]]):
+                cells[at] += f" ({_signed(value - values[0], share)})"
+        return cells
+
     rows = {
         "episodes": _texts(column("episodes")),
         "successes": _texts(column("successes")),
-        "success rate": _with_changes(column("success_rate"), share=True),
+        "success rate": with_changes(column("success_rate"), share=True),
         "95% interval": _texts(column("success_ci95"), percent_range),
         "success rule": _texts(column("success_rule"), describe_rule),
         "not ok": _texts([count or None for count in column("not_ok")]),
-        "reward": _with_changes(column("avg_reward")),
-        "max reward": _with_changes(column("avg_max_reward")),
+        "reward": with_changes(column("avg_reward")),
+        "max reward": with_changes(column("avg_max_reward")),
     }
     for stage in runs[0].stages:
         shares = [run.stages[stage] for run in runs]
-        rows[f"reached stage {stage}"] = _with_changes(shares, share=True)
-    rows["jerk"] = _with_changes(column("jerk"))
-    rows["jump between chunks"] = _with_changes(column("boundary_jump"))
-    rows["jump within chunks"] = _with_changes(column("inner_jump"))
+        rows[f"reached stage {stage}"] = with_changes(shares, share=True)
+    rows["jerk"] = with_changes(column("jerk"))
+    rows["jump between chunks"] = with_changes(column("boundary_jump"))
+    rows["jump within chunks"] = with_changes(column("inner_jump"))
     if any(column("starved_steps")):
-        rows["starved steps"] = _with_changes(column("starved_steps"))
+        rows["starved steps"] = with_changes(column("starved_steps"))
     return [[name, *cells] for name, cells in rows.items() if set(cells) != {_ABSENT}]
 
 
 def _texts(values: Sequence[Any], as_text: Callable[[Any], str] = str) -> list[str]:
     return [_ABSENT if value is None else as_text(value) for value in values]
-
-
-def _with_changes(values: Sequence[float | None], share: bool = False) -> list[str]:
-    """Each number, and after the first its change from that."""
-    cells = _texts(values, "{:.1%}".format if share else "{:.5g}".format)
-    for at, value in enumerate(values[1:], start=1):
-        if value is not None and values[0] is not None:
-            cells[at] += f" ({_signed(value - values[0], share)})"
-    return cells
 
 
 def mean_ms(run: RunResult, group: str, phase: str) -> float | None:
@@ -105,7 +169,7 @@ def _timing_rows(runs: list[RunResult], group: str) -> list[list[str]]:
 
 def _setting(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if isinstance(value, list) and len(text) > 44:
+    if isinstance(value, list | dict) and len(text) > 44:
         return f"{len(value)} values (#{hashlib.sha256(text.encode()).hexdigest()[:6]})"
     return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}", r"\1", text)  # A hash, or a commit.
 
@@ -131,19 +195,26 @@ def verdicts(comparison: Comparison) -> list[Statement]:
             comparison.margin,
             adjusted=len(later) > 1,
             cut_short=bool(first.not_ok or run.not_ok),
+            same_tasks=_same_tasks([first, run]),
         )
         for pair, run in zip(comparison.pairs, later, strict=True)
     ]
 
 
-def _verdict(pair: Pair, margin: float | None, adjusted: bool, cut_short: bool) -> Statement:
+def _verdict(
+    pair: Pair, margin: float | None, adjusted: bool, cut_short: bool, same_tasks: bool
+) -> Statement:
     headline = {
         "b_better": f"{pair.b} is better than {pair.a}",
         "a_better": f"{pair.b} is worse than {pair.a}",
         "undecided": f"{pair.b} against {pair.a} is undecided",
     }[pair.verdict]
+    if pair.shared_tasks == []:
+        return Statement(pair.verdict, headline, [f"no verdict: {pair.withheld}"])
     a, b = pair.episodes_compared
     basis = f"{a} paired episodes" if pair.paired else f"{a} and {b} episodes, unpaired"
+    if len(pair.tasks) > 1 or not same_tasks:
+        basis += f", in {counted(len(pair.tasks), 'task' if same_tasks else 'shared task')}"
     holm = f", {pair.p_adjusted:.2g} after Holm's correction" if adjusted and pair.p_value else ""
     details = [f"{_evidence(pair)}{holm}; {basis}"]
     if pair.reward.metric != pair.metric:
@@ -153,7 +224,7 @@ def _verdict(pair: Pair, margin: float | None, adjusted: bool, cut_short: bool) 
         details.append(f"no verdict: {pair.withheld}")
     elif pair.episodes_needed:
         details.append(
-            f"about {pair.episodes_needed} episodes each would show a difference of this size"
+            f"about {_needed(pair, pair.episodes_needed)} would show a difference of this size"
         )
     elif pair.verdict == "undecided" and pair.difference_ci95:
         details.append(
@@ -164,9 +235,31 @@ def _verdict(pair: Pair, margin: float | None, adjusted: bool, cut_short: bool) 
         if seeds:
             noun = "seeds" if len(seeds) > 1 else "seed"
             details.append(f"only {label} succeeds on {noun} {listed(seeds)}")
+    if len(pair.tasks) > 1:
+        details += _task_sentences(pair)
     if margin is not None:
         details.append(margin_sentence(pair, margin))
     return Statement(pair.verdict, headline, details)
+
+
+def _needed(pair: Pair, episodes: int) -> str:
+    return f"{episodes} episodes {'for each task' if len(pair.tasks) > 1 else 'each'}"
+
+
+def _task_sentences(pair: Pair) -> list[str]:
+    """The tasks that have a verdict, the worst regressions first, and the next largest drops."""
+    shown: dict[str, list[str]] = {kind: [] for kind in _MARKS}
+    drops = []
+    for name, task in pair.tasks.items():
+        if task.verdict in _MARKS:
+            shown[task.verdict].append(
+                f"{_MARKS[task.verdict]} on {name}: {_evidence(task)}, "
+                f"{task.p_adjusted:.2g} after Holm's correction"
+            )
+        elif task.difference < 0:
+            drops.append(f"{name} {_signed(task.difference, task.metric == 'success')}")
+    unshown = f"largest drops without a verdict of their own: {listed(drops, _LARGEST_DROPS)}"
+    return [*shown["a_better"], *([unshown] if drops else []), *shown["b_better"]]
 
 
 def margin_sentence(pair: Pair, margin: float) -> str:
@@ -182,7 +275,7 @@ def margin_sentence(pair: Pair, margin: float) -> str:
     elif pair.margin_withheld:
         answer = f"inconclusive, as {pair.margin_withheld}"
     elif pair.margin_episodes_needed:
-        answer = f"inconclusive; about {pair.margin_episodes_needed} episodes each would settle it"
+        answer = f"inconclusive; about {_needed(pair, pair.margin_episodes_needed)} would settle it"
     else:
         answer = "inconclusive; the difference seen lies on the margin itself"
     return f"within the margin of {size}: {answer}"
@@ -202,14 +295,20 @@ def as_text(comparison: Comparison) -> str:
     """The tables and verdicts for a terminal."""
     labels = [printable(run.label) for run in comparison.runs]
     rows: list[Any] = []
-    changes = ""
+    before = after = ""
     for table in tables(comparison):
-        cells = [[printable(cell) for cell in row] for row in table.rows]
-        if table.title == "Also different":  # Its long values would stretch the other tables.
-            changes = "\n\n" + tabulate(cells, [table.title, *labels], disable_numparse=True)
+        cells: list[Any] = [[printable(cell) for cell in row] for row in table.rows]
+        # The long cells of these two would stretch the other tables.
+        if table.title == _BY_TASK:
+            cells.insert(
+                len({name for run in comparison.runs for name in run.tasks}), SEPARATING_LINE
+            )
+            before = tabulate(cells, [table.title, *labels], disable_numparse=True) + "\n\n"
+        elif table.title == _ALSO_DIFFERENT:
+            after = "\n\n" + tabulate(cells, [table.title, *labels], disable_numparse=True)
         else:
             rows += [SEPARATING_LINE, [table.title], *cells] if rows else cells
-    lines = [tabulate(rows, ["", *labels], disable_numparse=True) + changes]
+    lines = [before + tabulate(rows, ["", *labels], disable_numparse=True) + after]
     for verdict in verdicts(comparison):
         lines += ["", printable(verdict.headline), *(f"  {printable(d)}" for d in verdict.details)]
     return "\n".join(lines)
@@ -238,28 +337,57 @@ def _markdown(text: str) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """CSV with a row of plain numbers for each run. Its verdict is against the first."""
+    """CSV of plain numbers: a row for each run, or for several tasks, the rows of `score_rows`."""
+    by_task = score_rows(comparison)
+    if sum(row.kind == "task" for row in by_task) > 1:
+        rows = [_csv_score_row(row, comparison) for row in by_task]
+    else:
+        rows = _csv_run_rows(comparison)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(map(_inert, row) for row in (rows[0], *(each.values() for each in rows)))
+    return text.getvalue().removesuffix("\n")
+
+
+def _csv_score_row(row: ScoreRow, comparison: Comparison) -> dict[str, Any]:
+    cells: dict[str, Any] = {"kind": row.kind, "name": row.name}
+    for at, (score, verdict) in enumerate(zip(row.scores, row.verdicts, strict=True)):
+        keys = ("episodes", "successes", "success_rate", "avg_reward")
+        own = {key: getattr(score, key, None) for key in keys}
+        interval = score and score.success_ci95
+        own["success_ci95_low"], own["success_ci95_high"] = interval or (None, None)
+        if at:
+            own |= _csv_verdict(verdict)
+            if comparison.margin is not None:
+                own["within_margin"] = getattr(verdict, "within_margin", None)
+        cells |= {f"{comparison.runs[at].label}.{key}": value for key, value in own.items()}
+    return cells
+
+
+def _csv_verdict(verdict: TaskPair | None) -> dict[str, Any]:
+    keys = ("metric", "paired", "difference", "p_value", "p_adjusted", "verdict")
+    cells = {key: getattr(verdict, key, None) for key in keys}
+    interval = verdict and verdict.difference_ci95
+    cells["difference_ci95_low"], cells["difference_ci95_high"] = interval or (None, None)
+    return cells
+
+
+def _csv_run_rows(comparison: Comparison) -> list[dict[str, Any]]:
     rows = []
+    nested = {"success_ci95", "statuses", "stages", "timing", "tasks", "groups", "suites", "shared"}
     for run, pair in zip(comparison.runs, [None, *comparison.pairs], strict=True):
-        row = run.model_dump(exclude={"success_ci95", "statuses", "stages", "timing", "incomplete"})
+        row = run.model_dump(exclude={*nested, "incomplete"})
         row["success_ci95_low"], row["success_ci95_high"] = run.success_ci95 or (None, None)
         row |= {f"reached_stage_{stage}": share for stage, share in run.stages.items()}
         row |= {f"{g}.{phase}": mean_ms(run, g, phase) for g in STEP_GROUPS for phase in PHASES}
-        for key in ("metric", "paired", "difference", "p_value", "p_adjusted", "verdict"):
-            row[key] = getattr(pair, key, None)
-        interval = pair and pair.difference_ci95
-        row["difference_ci95_low"], row["difference_ci95_high"] = interval or (None, None)
+        row |= _csv_verdict(pair)
         row["incomplete"] = run.incomplete
         if comparison.margin is not None:
             row["margin"] = pair and comparison.margin
             for key in ("within_margin", "margin_episodes_needed"):
                 row[key] = getattr(pair, key, None)
-        rows.append({key: _inert(value) for key, value in row.items()})
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue().removesuffix("\n")
+        rows.append(row)
+    return rows
 
 
 def _inert(value: object) -> object:
@@ -268,3 +396,75 @@ def _inert(value: object) -> object:
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+_LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    # After `\\`, a bracket or a star would be taken for its argument.
+    | {character: f"{{{character}}}" for character in "[]*`"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+_LATEX_MARKS = {"a_better": r"$^{\downarrow}$", "b_better": r"$^{\uparrow}$"}
+
+
+def as_latex(comparison: Comparison) -> str:
+    """A table of scores for a paper, which needs the package booktabs."""
+    runs = comparison.runs
+    whole = ScoreRow("all", "score", list(runs), [None, *comparison.pairs])
+    rows = score_rows(comparison) or [whole]
+    lines = [_latex_row("Task" if runs[0].tasks else "", [_latex(run.label) for run in runs])]
+    for at, row in enumerate(rows):
+        if not at or row.kind != rows[at - 1].kind:
+            lines.append(r"\midrule")
+        lines.append(_latex_row(_latex(row.title), map(_latex_cell, row.scores, row.verdicts)))
+    lines.append(_latex_row("episodes", (str(run.episodes) for run in runs)))
+    scores = [score for row in rows for score in row.scores if score]
+    caption = []
+    if any(score.success_rate is not None for score in scores):
+        caption.append(r"Success rate in \%, with its 95\% interval.")
+    if any(score.success_rate is None for score in scores):
+        caption.append("$R$ is the mean reward.")
+    if len(runs[0].tasks) > 1:
+        caption.append("The score of several tasks is the mean over them.")
+    if any(each and each.verdict in _MARKS for row in rows for each in row.verdicts):
+        caption.append(
+            rf"$\uparrow$ is better and $\downarrow$ is worse than {_latex(runs[0].label)}, "
+            r"at 5\% after Holm's correction."
+        )
+    return "\n".join(
+        [
+            r"% Needs \usepackage{booktabs}",
+            *(f"% {printable(warning)}" for warning in comparison.warnings),
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{' '.join(caption)}}}",
+            rf"\begin{{tabular}}{{l{'r' * len(runs)}}}",
+            r"\toprule",
+            *lines,
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+    )
+
+
+def _latex_row(name: str, cells: Iterable[str]) -> str:
+    return " & ".join([name, *cells]) + r" \\"
+
+
+def _latex_cell(score: PartScore | RunResult | None, verdict: TaskPair | None) -> str:
+    if score is None:
+        return "--"
+    mark = _LATEX_MARKS.get(verdict.verdict, "") if verdict else ""
+    if score.success_rate is None:
+        return f"$R = {score.avg_reward:.2f}${mark}"
+    text = f"{100 * score.success_rate:.1f}{mark}"
+    if score.success_ci95 is None:
+        return text
+    low, high = (f"{100 * bound:.1f}" for bound in score.success_ci95)
+    return rf"{text} {{\scriptsize [{low}, {high}]}}"
+
+
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", printable(text).translate(_LATEX_ESCAPES))

@@ -25,14 +25,15 @@ def compare_command(
     success_reward: shared.SuccessReward = None,
     json: shared.Json = False,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
-    csv: Annotated[bool, Option("--csv", help="Print CSV, a row for each run.")] = False,
+    csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    latex: Annotated[bool, Option("--latex", help="Print a LaTeX table of scores.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")] = None,
     embed_videos: shared.EmbedVideos = False,
     fail_on_regression: Annotated[
         bool,
         Option(
             "--fail-on-regression",
-            help="Exit 1 if a later run is worse, or any is incomplete or had errors.",
+            help="Exit 1 if a later run or task is worse, or a run is incomplete or had errors.",
         ),
     ] = False,
     margin: shared.Margin = None,
@@ -46,8 +47,8 @@ def compare_command(
     from roboeval.analysis import tables
     from roboeval.analysis.comparison import compare_runs, gate, scored_runs
 
-    if json + markdown + csv > 1:
-        raise ConfigError("Choose one of --json, --markdown and --csv.")
+    if json + markdown + csv + latex > 1:
+        raise ConfigError("Choose one of --json, --markdown, --csv and --latex.")
     if embed_videos and not html:
         raise ConfigError("--embed-videos is for a report. Add --html FILE.")
     scored = scored_runs(runs, success_reward, at_least=2)
@@ -62,6 +63,8 @@ def compare_command(
         print(tables.as_markdown(comparison))
     elif csv:
         print(tables.as_csv(comparison))
+    elif latex:
+        print(tables.as_latex(comparison))
     else:
         print(tables.as_text(comparison))
     outcome = gate(comparison, fail_on_regression)

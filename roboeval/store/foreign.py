@@ -14,6 +14,7 @@ from roboeval.store.files import Record, parse_record, read_json
 from roboeval.store.summary import TimingSummary
 
 EVAL_INFO = "eval_info.json"
+_DESCRIPTIONS = "task_descriptions.json"
 
 
 class Totals(Record):
@@ -125,11 +126,13 @@ def is_eval_info(data: Any) -> bool:
 
 
 def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
-    """The episodes in the parsed JSON of an `eval_info.json`. `file` is named in errors."""
+    """The episodes in the parsed JSON of an `eval_info.json`, whose tasks are named `group/id`."""
+    instructions = _instructions_beside(file)
     return tuple(
         Episode(
-            task=task or None,
             index=index,
+            task=task or None,
+            instruction=instructions.get("_".join(task.rsplit("/", 1))),
             seed=outcome.seed,
             status="ok",
             num_steps=None,
@@ -139,3 +142,12 @@ def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
         )
         for index, (task, outcome) in enumerate(parse_record(EvalInfo, data, file).outcomes())
     )
+
+
+def _instructions_beside(file: Traversable) -> dict[str, str]:
+    """Each task's instruction by `group_id`, if LeRobot wrote them beside its results."""
+    beside: Traversable = file.parent / _DESCRIPTIONS  # type: ignore[attr-defined]
+    found = read_json(beside) if file.name == EVAL_INFO and beside.is_file() else None
+    if not isinstance(found, dict):
+        return {}
+    return {key: text for key, text in found.items() if isinstance(text, str) and text}

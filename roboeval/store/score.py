@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from statistics import NormalDist, harmonic_mean, mean
+from statistics import NormalDist, fmean, harmonic_mean, mean
 
 from roboeval.errors import listed
 from roboeval.store.episode import UNSETTLED, Episode
@@ -24,7 +24,7 @@ class Score(Record):
     success_rate: float | None
     """The mean of the tasks' rates."""
     success_ci95: tuple[float, float] | None
-    """Wilson's interval. Identical episodes count once toward its width."""
+    """Wilson's interval. Identical episodes count once, and tasks that vary together for less."""
     statuses: dict[str, int]
 
     @property
@@ -54,7 +54,7 @@ class Score(Record):
             # As many episodes of one task would give a mean that varies as much.
             independent = len(tasks) * harmonic_mean([len(distinct(own)) for own in tasks])
             if independent > 1 or len(episodes) == 1:
-                interval = wilson_interval(rate, independent)
+                interval = wilson_interval(rate, max(independent / _widening(tasks), 1))
         return cls(
             episodes=len(episodes),
             successes=successes,
@@ -70,6 +70,61 @@ def by_task(episodes: Sequence[Episode]) -> dict[str | None, list[Episode]]:
     for episode in episodes:
         tasks.setdefault(episode.task, []).append(episode)
     return tasks
+
+
+def design_effect(tasks: Iterable[Sequence[tuple[int | None, float]]]) -> float | None:
+    """How many times the variance of independent tasks the mean over these tasks has.
+
+    All tasks use the same seeds, so near-identical ones succeed and fail together. It is 1 unless
+    their covariance exceeds its own standard error, and None where no task's values vary.
+
+    Args:
+        tasks: For each task, the seed and the value of each episode.
+    """
+    by_seed: dict[object, float] = {}
+    squares, most = [], 0
+    for at, own in enumerate(tasks):
+        if len({value for _, value in own}) == 1:
+            continue
+        centre = fmean(value for _, value in own)
+        residuals: dict[object, float] = {}
+        for position, (seed, value) in enumerate(own):
+            key: object = (at, position) if seed is None else seed
+            residuals[key] = residuals.get(key, 0) + (value - centre) / len(own)
+        for key, residual in residuals.items():
+            by_seed[key] = by_seed.get(key, 0) + residual
+        squares.append(sum(residual**2 for residual in residuals.values()))
+        most = max(most, len(residuals))
+    if not (variance := sum(squares)):
+        return None
+    covariance = sum(total**2 for total in by_seed.values()) - variance
+    # Its variance if each task's seeds were shuffled.
+    noise = 2 * (1 - sum((each / variance) ** 2 for each in squares)) / max(most - 1, 1)
+    if covariance / variance < math.sqrt(max(noise, 1e-12)) - 1e-9:
+        return 1.0
+    # An estimate from few seeds is often too low, which the last factor allows for.
+    return min((1 + covariance / variance) * (most + 1) / max(most - 1, 1), len(squares))
+
+
+def tasks_per_start(episodes: Sequence[Episode]) -> float:
+    """How many tasks begin alike on a seed: the design effect, should they all end alike too."""
+    starts = Counter(
+        (e.seed, e.start_hash) if e.start_hash else at for at, e in enumerate(episodes)
+    )
+    return sum(count**2 for count in starts.values()) / len(episodes)
+
+
+def _widening(tasks: Sequence[Sequence[Episode]]) -> float:
+    """How many times the variance that Wilson's interval assumes the mean of these tasks has."""
+    if len(tasks) == 1:
+        return 1.0
+    effect = design_effect([(e.seed, bool(e.success)) for e in own] for own in tasks)
+    if effect is None:
+        return tasks_per_start([episode for own in tasks for episode in own])
+    # Wilson's variance includes the spread between the tasks' rates, which is no noise.
+    rates = [fmean(bool(episode.success) for episode in own) for own in tasks]
+    within = fmean(rate * (1 - rate) for rate in rates) / (fmean(rates) * (1 - fmean(rates)))
+    return max(effect * within, 1.0)
 
 
 def wilson_interval(rate: float, count: float) -> tuple[float, float]:

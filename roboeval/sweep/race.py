@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from roboeval.analysis.pairs import match
+from roboeval.analysis.matching import match
 from roboeval.analysis.statistics import survivors
 from roboeval.errors import ConfigError, RunFailedError
 from roboeval.store.run import Run
@@ -48,15 +48,15 @@ def run_race(sweep: Sweep, sources: Sequence[Source], round_size: int) -> Outcom
     if len(alive) + len(sweep.failures) < 2:
         raise ConfigError("A race needs two checkpoints or settings at least.")
 
-    def record(a: Cell, b: Cell) -> tuple[int, int]:
+    def record(a: Cell, b: Cell) -> tuple[float, float]:
+        if runs[a].tasks.keys() != runs[b].tasks.keys():
+            raise RunFailedError(f"{a.label} and {b.label} have other tasks, so they can't race.")
         matched = match(runs[a], runs[b])
         if not matched.paired:
             raise RunFailedError(f"{a.label} and {b.label} start differently, so they can't race.")
-        if len(matched.a) == 1 and matched.has_repeats:
+        if len(matched.a) == max(len(runs[a].tasks), 1) and matched.has_repeats:
             raise RunFailedError("Every seed gives the same episode, so a race can show nothing.")
-        wins, losses = map(len, matched.sole_successes())
-        # Where starts repeat, the distinct ones count only while they agree with the rates.
-        return (wins, losses) if (losses - wins) * matched.difference("success") >= 0 else (0, 0)
+        return matched.record()
 
     dropped: list[Cell] = []
     for episodes in round_ends(round_size, alive[0].episodes if alive else 0):

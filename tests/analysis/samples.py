@@ -34,3 +34,23 @@ def run_of(values, metric="success", first_seed=0, copies=None, gap=None):
         for index, value in enumerate(values)
     )
     return Run(Path("made"), episodes, files=RunFiles(gap=gap))
+
+
+def suite_of(tasks, first_seed=0, same_starts=False, gap=None):
+    """A task for each list of successes or rewards, named `t0`... unless they come by name."""
+    named = tasks if isinstance(tasks, dict) else {f"t{at}": each for at, each in enumerate(tasks)}
+    rows = [(name, *each) for name, own in named.items() for each in enumerate(np.asarray(own))]
+    episodes = tuple(
+        Episode(
+            index=index,
+            task=name,
+            seed=first_seed + at,
+            start_hash=f"{first_seed + at}" if same_starts else f"{name} {first_seed + at}",
+            status="ok",
+            num_steps=1,
+            success=bool(value) if value.dtype == bool else None,
+            reward=0 if value.dtype == bool else float(value),
+        )
+        for index, (name, at, value) in enumerate(rows)
+    )
+    return Run(Path("made"), episodes, files=RunFiles(gap=gap))

@@ -341,8 +341,12 @@ def test_results_on_other_tasks_are_not_paired_and_the_tasks_are_listed():
     found = compare(write_eval_info("a", pick=4), write_eval_info("b", place=4))
     assert found.differences == {"tasks": [["pick/0"], ["place/0"]]}
     assert not found.pairs[0].paired
-    assert any("same task (tasks)" in warning for warning in found.warnings)
+    assert any("share no task" in warning for warning in found.warnings)
 
     even = write_eval_info("even", pick=2, place=2)
     assert compare(even, write_eval_info("more", place=4, pick=4)).differences == {}
-    assert "tasks" in compare(even, write_eval_info("uneven", pick=6, place=2)).differences
+    uneven = compare(even, write_eval_info("uneven", pick=6, place=2)).runs[1]
+    assert {name: task.episodes for name, task in uneven.tasks.items()} == {
+        "pick/0": 6,
+        "place/0": 2,
+    }

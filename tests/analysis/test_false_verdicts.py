@@ -5,14 +5,16 @@ and with b exactly the margin worse, where "yes" and "no" are each held to 5%.
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from roboeval.analysis.pairs import judge, match
+from roboeval.analysis.matching import match
+from roboeval.analysis.pairs import judge
 from roboeval.analysis.statistics import survivors
-from tests.analysis.samples import run_of
+from tests.analysis.samples import run_of, suite_of
 
 MARGIN = 10
 TRIALS = int(os.environ.get("VERDICT_TRIALS", 200))
@@ -145,3 +147,120 @@ def test_copies_that_go_with_the_outcome_do_not_decide_a_race():
                 dropped += 1
                 break
     assert dropped <= 0.05 * TRIALS
+
+
+SUITE_TRIALS = int(os.environ.get("VERDICT_TRIALS", 60))
+RATES = np.array([0.12, 0.3, 0.55, 0.8, 0.95, 1])
+"""Tasks of very different difficulty."""
+
+
+def rates(own, a_counts, b_counts=None, first_seed=0, shift=0):
+    """Tasks with these success rates, to which b adds `shift`. Its mean must be 0."""
+
+    def sample(rng, loss):
+        def draw(chances, counts):
+            counts = np.broadcast_to(counts, len(own))
+            return [rng.random(n) < chance for chance, n in zip(chances, counts, strict=True)]
+
+        a, b = draw(own, a_counts), draw(own + shift - loss, b_counts or a_counts)
+        return suite_of(a), suite_of(b, first_seed)
+
+    return sample
+
+
+def scales(draw, b_count, first_seed):
+    """Rewards of very different sizes."""
+
+    def sample(rng, loss):
+        a, b = ([s * draw(rng, n, x) for s in (0.1, 1, 3)] for n, x in ((20, 0), (b_count, loss)))
+        return suite_of(a), suite_of(b, first_seed)
+
+    return sample
+
+
+def partly_shared(rng, loss):
+    """Only b has a task that it always fails, and one that it always solves."""
+    a, b = rates(RATES, 10)(rng, loss)
+    more = suite_of({"never": [False] * 30, "always": [True] * 5})
+    return a, replace(b, episodes=b.episodes + more.episodes)
+
+
+def paraphrases(share, seeds, first_seed=0, draw=None):
+    """Eight tasks. On each seed, each one takes an outcome common to all with this chance."""
+    draw = draw or successes(0.6)
+
+    def sample(rng, loss):
+        def tasks(loss):
+            common, own = draw(rng, seeds, loss), [draw(rng, seeds, loss) for _ in range(8)]
+            return np.where(rng.random((8, seeds)) < share, common, own)
+
+        return suite_of(tasks(0), 0, True), suite_of(tasks(loss), first_seed, True)
+
+    return sample
+
+
+SUITES = {
+    "paired": rates(RATES, 10),
+    "unpaired": rates(RATES, 10, first_seed=ELSEWHERE),
+    "paired, unequal by task": rates(RATES, [40, 4, 4, 10, 20, 40]),
+    "more of the easy tasks in b": rates(RATES, [30, 30, 30, 4, 4, 4], [4, 4, 4, 30, 30, 30]),
+    "opposite changes": rates(np.array([0.95, 0.2]), 50, 8, ELSEWHERE, np.array([-0.4, 0.4])),
+    "partly shared": partly_shared,
+    "paired rewards": scales(costs, 20, 0),
+    "unpaired skewed rewards": scales(falls, 8, ELSEWHERE),
+    "identical tasks": paraphrases(1, 10),
+    "identical tasks, 3 seeds": paraphrases(1, 3),
+    "identical tasks, unpaired": paraphrases(1, 10, ELSEWHERE),
+    "identical tasks' rewards": paraphrases(1, 10, draw=bell),
+    "similar tasks": paraphrases(0.7, 10),
+    "similar tasks' rewards": paraphrases(0.7, 10, draw=bell),
+    "slightly similar tasks": paraphrases(0.4, 10),
+}
+
+
+@pytest.mark.parametrize("kind", SUITES)
+def test_at_most_5_percent_of_a_suites_verdicts_are_false(kind):
+    rng = np.random.default_rng(0)
+
+    def pairs(loss, margin):
+        return [judge(SUITES[kind](rng, loss), "ab", margin)[0][0] for _ in range(SUITE_TRIALS)]
+
+    equal, answers = pairs(0, None), [pair.within_margin for pair in pairs(MARGIN / 100, MARGIN)]
+    false = {
+        "better or worse": sum(pair.verdict != "undecided" for pair in equal),
+        "yes": answers.count(True),
+        "no": answers.count(False),
+    }
+    if kind != "opposite changes":  # There the tasks' verdicts are true.
+        of_tasks = [{task.verdict for task in pair.tasks.values()} for pair in equal]
+        false["any task"] = sum(each != {"undecided"} for each in of_tasks)
+        false["gate"] = sum(
+            "a_better" in {pair.verdict, *each} for pair, each in zip(equal, of_tasks, strict=True)
+        )
+    print(f"\n{kind}:", ", ".join(f"{name} {n / SUITE_TRIALS:.1%}" for name, n in false.items()))
+    assert max(false.values()) <= stats.binom.isf(0.01, SUITE_TRIALS, 0.05), false
+
+
+@pytest.mark.parametrize("rate", [0.6, 0.9])
+@pytest.mark.parametrize("share", [0, 0.4, 0.7, 1])
+def test_a_suites_interval_covers_its_score_however_alike_its_tasks(share, rate):
+    rng, sample = np.random.default_rng(0), paraphrases(share, 10, draw=successes(rate))
+    intervals = np.array([sample(rng, 0)[0].success_ci95 for _ in range(TRIALS)])
+    missed = ((rate < intervals[:, 0]) | (intervals[:, 1] < rate)).sum()
+    print(f"\n{share} alike at {rate}: the interval misses {missed / TRIALS:.1%}")
+    assert missed <= stats.binom.isf(0.01, TRIALS, 0.08)
+
+
+@pytest.mark.parametrize("share", [0, 0.7, 1])
+def test_tasks_that_are_alike_do_not_decide_a_race(share):
+    rng, dropped = np.random.default_rng(0), 0
+    for _ in range(SUITE_TRIALS):
+        whole = paraphrases(share, 20)(rng, 0)
+        for count in (2, 5, 10, 15, 20):
+            runs = [replace(r, episodes=[e for e in r.episodes if e.seed < count]) for r in whole]
+            wins = match(*runs).record()
+            if survivors([0, 1], [0, 1], lambda x, y, wins=wins: (wins[x], wins[y])) == [1]:
+                dropped += 1
+                break
+    print(f"\n{share} alike: a race drops a given cell in {dropped / SUITE_TRIALS:.1%}")
+    assert dropped <= stats.binom.isf(0.01, SUITE_TRIALS, 0.05)

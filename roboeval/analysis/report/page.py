@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -14,10 +15,10 @@ from urllib.parse import quote, unquote
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.pairs import seed_of, several_tasks
 from roboeval.analysis.report.charts import COLOURS, charts, colour, sweep_charts
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import tables, verdicts
+from roboeval.analysis.tasks import aligned
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -75,13 +76,14 @@ def default_page(source: Path, first_run: Run) -> Path:
 
 
 def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
-    """The grid of episodes: a row for each seed, those with the most failures first."""
+    """The grid of episodes: a row for each task and seed, those with the most failures first."""
     rows: dict[str, list[Episode | None]] = {}
-    by_task = several_tasks(*runs)
-    for at, run in enumerate(runs):
+    for at, run in enumerate(aligned(runs)):
+        uses = Counter((episode.task, episode.seed) for episode in run.episodes)
         for episode in run.episodes:
-            task, seed = seed_of(episode, by_task)
-            name = f"episode {episode.index}" if seed is None else f"{task} seed {seed}".strip()
+            by_seed = episode.seed is not None and uses[episode.task, episode.seed] == 1
+            name = f"seed {episode.seed}" if by_seed else f"episode {episode.index}"
+            name = f"{episode.task} {name}" if episode.task else name
             rows.setdefault(name, [None] * len(runs))[at] = episode
     videos = _Videos(runs, page, embed)
     ordered = sorted(
