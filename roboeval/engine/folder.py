@@ -76,7 +76,8 @@ class RunFolder:
         own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
         unknown = {} if ours.model_hash else {"model_hash": None}
         self._update(provenance=theirs.model_copy(update=own | unknown))
-        self.manifest = _fingerprinted(self.manifest)
+        if self.manifest.fingerprint:
+            self.manifest = _fingerprinted(self.manifest)
 
     def continue_from(self, before: Manifest) -> None:
         """Take over from an earlier go at the same run, or refuse if it is another."""
@@ -89,7 +90,19 @@ class RunFolder:
             raced=before.raced or self.manifest.raced,
             warnings=before.warnings,
         )
+        if Fingerprint.of(before).unverified(Fingerprint.of(self.manifest)):
+            self._keep_hashes_unknown(before)
         self.warn(*warnings)
+
+    def _keep_hashes_unknown(self, before: Manifest) -> None:
+        """Today's hashes can't vouch for the episodes that were stored without them."""
+        companions = before.checkpoint.model_dump(include={"companions"})
+        model_hash = before.provenance.model_dump(include={"model_hash"})
+        self._update(
+            fingerprint=None,
+            checkpoint=self.manifest.checkpoint.model_copy(update=companions),
+            provenance=self.manifest.provenance.model_copy(update=model_hash),
+        )
 
     def conclude(self, status: RunStatus) -> None:
         """Summarise the episodes that are on disk."""

@@ -130,7 +130,8 @@ class Cell:
     def _folder_of(self, fingerprint: Fingerprint) -> Path:
         for folder in self._candidates():
             stored = Fingerprint.of(read_manifest(folder))
-            if not stored.differences(fingerprint, ignoring=self._open_options()):
+            differences = stored.differences(fingerprint, ignoring=self._open_options())
+            if not (differences or stored.unverified(fingerprint)):
                 return folder
         suffix = fingerprint.digest[:_DIGEST_LENGTH]
         if isinstance(self.request.source, Server):

@@ -1,5 +1,6 @@
 """A score is stored only under the identity of what produced it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from roboeval.config.layers import merged
 from roboeval.engine.workers.pool import Workers
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.sweep.grid import Grid
-from tests.support import ASSETS, ECHO, SEEK_GOAL, SLIDER, write_onnx, write_yaml
+from tests.support import ASSETS, ECHO, SEEK_GOAL, SLIDER, read_json, write_onnx, write_yaml
 
 AWAY = ECHO.replace("Identity", "Neg")
 CHUNKS = """(float[N, 2] obs, float[N, 2, 2] noise)
@@ -233,3 +234,16 @@ def test_starts_that_differ_only_in_pixels_have_their_own_hashes():
     hashes = [episode.start_hash for episode in run.episodes]
     assert len(set(hashes)) == 3
     assert hashes[:3] == hashes[3:]
+
+
+def test_episodes_stored_without_a_hash_never_come_under_todays(seeker):
+    cell = cell_folder(seeker, BASE)
+    stored = read_json(cell / "run.json")
+    stored["fingerprint"] = stored["provenance"]["model_hash"] = None  # As in release 1.
+    old = cell.rename(cell.with_name(f"{cell.name[:-8]}00000000"))
+    (old / "run.json").write_text(json.dumps(stored))
+    assert cell_folder(seeker, BASE) != old
+    for episodes in (2, 3):
+        manifest = rollout(resume=old, episodes=episodes).manifest
+        assert (manifest.fingerprint, manifest.provenance.model_hash) == (None, None)
+        assert "can't be ruled out" in manifest.warnings[0]
