@@ -39,7 +39,7 @@ from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
 from roboeval.sim.mujoco.simulation import simulation_of
 from roboeval.sim.perturb import check_perturbation
-from roboeval.sim.suite import SUITES, benchmark_of, check_benchmarks, plain_task
+from roboeval.sim.suite import SUITES, benchmark_of, check_benchmarks, check_frame_sizes, plain_task
 from roboeval.sim.video import ffmpeg_path
 from roboeval.store import layout
 from roboeval.store.manifest import CheckpointRecord, Provenance
@@ -190,6 +190,8 @@ class _Survey:
         spec = _fitted_inputs(self.first.spec if self.first else model.spec, model, env.spec)
         envs.views = views_of(spec)
         check_frames(env, envs.views)
+        if all(each.protocol != task.protocol for each in self._tasks[:position]):
+            check_frame_sizes(task, (size for _, size in envs.views))
         trials = first_trials(self._tasks, position, config)
         tried = warm_up(model, spec, env, task, trials, config.batch_size, self.first)
         if self.first is None:

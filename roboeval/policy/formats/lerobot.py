@@ -176,10 +176,12 @@ def _describe(settings: Any, preprocessor: Any) -> tuple[dict[str, Any], dict[st
     for key, feature in settings.input_features.items():
         name = original.get(key, key)
         inputs[name] = {"history": history}
+        shape = feature.shape
         if key in settings.image_features:
-            inputs[name]["size"] = feature.shape[:0:-1]
+            inputs[name]["size"] = shape[:0:-1]
+            shape = (shape[0], None, None)  # lerobot-eval feeds frames of any size.
         leading = (None, history) if diffusion else (None,)
-        ports[name] = Port((*leading, *feature.shape), "float32")
+        ports[name] = Port((*leading, *shape), "float32")
     if diffusion:
         inputs["noise"] = {"noise": (settings.horizon, *settings.action_feature.shape)}
         ports["noise"] = Port((None, *inputs["noise"]["noise"]), "float32")

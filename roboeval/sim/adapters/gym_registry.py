@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 
 from roboeval.errors import EnvError, nearest
+from roboeval.sim.adapters.gym_robosuite import RobosuiteGymEnv
 from roboeval.sim.adapters.gymnasium import (
     GymEnv,
     MujocoGymEnv,
@@ -20,7 +21,6 @@ from roboeval.sim.adapters.gymnasium import (
     is_robosuite,
     observes_images,
 )
-from roboeval.sim.adapters.robosuite import RobosuiteEnv
 from roboeval.sim.mujoco import gl
 from roboeval.user_code import import_code
 
@@ -80,7 +80,7 @@ def adapt(env: gymnasium.Env[Any, Any], max_steps: int | None) -> GymEnv:
         core: Any = env.unwrapped
         max_steps = max_steps or core.horizon
         if not observes_images(env):
-            return RobosuiteEnv(env, max_steps)
+            return RobosuiteGymEnv(env, max_steps)
     return adapter_for(env)(env, max_steps)
 
 

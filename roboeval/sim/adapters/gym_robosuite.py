@@ -1,0 +1,57 @@
+"""robosuite's `GymWrapper`, which has no `render()` and keeps its model inside `sim`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from roboeval.sim.adapters.gym_frames import View
+from roboeval.sim.adapters.gymnasium import MujocoGymEnv
+
+log = logging.getLogger(__name__)
+
+
+class RobosuiteGymEnv(MujocoGymEnv):
+    """A robosuite environment, drawn with its own choice of meshes and recorded by replay."""
+
+    def _model_and_data(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        sim = self.unwrapped.sim
+        return sim.model._model, sim.data._data
+
+    def _set_up_cameras(self) -> None:
+        groups = self.simulation.cameras.options.geomgroup
+        groups[:2] = self.unwrapped.render_collision_mesh, self.unwrapped.render_visual_mesh
+
+    def _cameras(self) -> tuple[str, ...]:
+        names = self.simulation.cameras.names
+        return tuple(sorted(names, key=lambda name: name != self.unwrapped.render_camera))
+
+    def _choose_own_pictures(self, views: Sequence[View]) -> set[str]:
+        cameras = {view.camera for view in views}
+        observed = {camera for camera in cameras if self._observable(camera)}
+        for camera in sorted(cameras):
+            if camera in observed:
+                log.warning(
+                    "For the camera '%s' the policy gets robosuite's own observation, which by "
+                    "default is upside down. Videos are upright.",
+                    camera,
+                )
+            else:
+                log.warning(
+                    "The policy gets upright frames from the camera '%s', where robosuite's own "
+                    "are upside down by default. For those, make the environment with "
+                    "use_camera_obs=True and that camera in camera_names.",
+                    camera,
+                )
+        return observed
+
+    def _own_picture(self, camera: str) -> np.ndarray:
+        return np.asarray(self._observable(camera).obs)
+
+    def _observable(self, camera: str) -> Any:
+        observable = self.unwrapped._observables.get(f"{camera}_image")
+        return observable if observable and observable.is_enabled() else None
