@@ -199,6 +199,10 @@ class Model(ABC):
         """Whether the calls since `reset` are known to have used hidden state or randomness."""
         return False
 
+    def python_object(self) -> object:
+        """The user's own object that answers the calls, if there is one."""
+        return None
+
     def parameter_count(self) -> int | None:
         """The number of values in its weights, if that can be known."""
         return None

@@ -60,11 +60,16 @@ def views_of(spec: PolicySpec) -> list[View]:
     return list(dict.fromkeys(view for part in parts for view in _views(part)))
 
 
+def instruction_value(spec: InputSpec, text: str) -> np.ndarray:
+    """An instruction as one episode's input: the text as an object, or its transform's array."""
+    value = _users_transform(spec)(text) if spec.transform else text
+    return np.array(value, object if isinstance(value, str) else None)
+
+
 def _reader(spec: InputSpec, past: _Past) -> _Reader:
     """One step's value of an input: its source, transformed."""
     if spec.instruction:
-        text = _users_transform(spec)(past.instruction) if spec.transform else past.instruction
-        value = np.array(text, object if isinstance(text, str) else None)
+        value = instruction_value(spec, past.instruction)
         return lambda *_: value.copy()
     transform, keys, views = input_transform(spec), spec.state or (), _views(spec)
     if isinstance(spec.camera, tuple):

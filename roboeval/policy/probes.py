@@ -15,6 +15,7 @@ from roboeval.errors import ConfigError, first_line
 from roboeval.policy.actions import is_scores
 from roboeval.policy.base import Arrays, Call, Model
 from roboeval.policy.fit import fit_outputs
+from roboeval.policy.memory import Memory, first_difference, memory_of
 from roboeval.policy.spec import with_batch_axes
 from roboeval.user_code import users_code
 
@@ -68,14 +69,47 @@ def _keeps_state(model: Model, spec: PolicySpec, inputs: Arrays) -> bool:
         raise ConfigError(
             "policy.stateful is false, but the model keeps state or draws random numbers."
         )
-    model.reset(0)
+    if not stateful and spec.stateful is None:
+        stateful = remembers_calls(model, call, inputs)
+    cleared = _memory_after(model, call)
     again = _call(model, call._replace(stateful=call.stateful or stateful), inputs)
     if not _agree(first, again):
         log.warning(
             "After a reset the policy answered the same inputs differently, so episodes depend on "
             "each other or on chance. Its reset(seed) must clear all state and seed all randomness."
         )
+    elif spec.stateful is not False and (
+        kept := first_difference(cleared, _memory_after(model, call))
+    ):
+        log.warning(
+            "The policy's `%s` carries over from one episode to the next. If its actions depend on "
+            "that, so does the score: clear it in the policy's reset(seed).",
+            kept,
+        )
     return stateful
+
+
+def remembers_calls(model: Model, call: Call, inputs: Arrays) -> bool:
+    """Whether what a model holds after a call depends on the calls before, as a counter does.
+
+    Its answers may not show that for many steps. A cache, or its last result, is no state.
+    """
+    if model.python_object() is None:
+        return False
+    fresh, after_one = _memory_after(model, call), _memory_after(model, call, inputs)
+    if not first_difference(fresh, after_one):
+        return False
+    return bool(first_difference(after_one, _memory_after(model, call, _nudged(inputs), inputs)))
+
+
+def _memory_after(model: Model, call: Call, *calls: Arrays) -> Memory:
+    """What a model holds after a reset and then these calls."""
+    random.seed(0)
+    np.random.seed(0)
+    model.reset(0)
+    for inputs in calls:
+        _call(model, call, inputs)
+    return memory_of(model.python_object())
 
 
 def _fit_for_batches(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> PolicySpec:

@@ -111,3 +111,42 @@ def test_a_distributions_mode_runs_in_a_batch_and_its_sample_does_not():
     assert actions(run, 2).tolist() == [[step, 2] for step in range(10)]
     with pytest.raises(RoboevalError, match="randomness of its own"):
         rollout(Actor(), stochastic=True, batch_size=3, **THREE)
+
+
+class Distributed(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, state):
+        return self.make(state)
+
+
+def squashed(mean):
+    kinds = torch.distributions
+    normal = kinds.TransformedDistribution(kinds.Normal(mean, 0.01), kinds.TanhTransform())
+    return kinds.Independent(normal, 1)
+
+
+def mixture(state):
+    logits = torch.tensor([0.0, 30.0, 1.0]).expand(len(state), 3)
+    parts = squashed(torch.stack([-state, state, 0 * state], dim=1))
+    return torch.distributions.MixtureSameFamily(
+        torch.distributions.Categorical(logits=logits), parts
+    )
+
+
+@pytest.mark.parametrize("make", [squashed, mixture])
+def test_a_nested_distribution_has_a_centre_and_samples(make):
+    expected = np.tanh([[step, 1] for step in range(10)])
+    centre = actions(rollout(Distributed(make), batch_size=2, **THREE), 1)
+    np.testing.assert_allclose(centre, expected, atol=1e-6)
+    sampled = actions(rollout(Distributed(make), stochastic=True, **THREE), 1)
+    assert 1e-4 < np.abs(sampled - expected).max() < 0.05
+
+
+def test_a_distribution_with_no_mode_is_sampled():
+    model = Distributed(lambda state: torch.distributions.ContinuousBernoulli(0 * state + 0.5))
+    assert len(np.unique(actions(rollout(model, **THREE)))) == 20
+    with pytest.raises(RoboevalError, match="no deterministic"):
+        rollout(model, deterministic=True, **THREE)

@@ -163,3 +163,62 @@ def test_cuda_gives_the_cpu_actions(backend):
     cpu, cuda = (rollout("demo:step83124", device=device, **options) for device in ("cpu", "cuda"))
     assert cuda.manifest.provenance.device == "cuda:0"
     np.testing.assert_allclose(actions(cuda), actions(cpu), atol=1e-2)
+
+
+class Around(torch.nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, state):
+        return self.call(self.layer, torch.stack([state, state + 1], dim=1))[:, 0]
+
+
+TRAINING_ONLY = {
+    "no_grad": (torch.nn.Dropout, torch.no_grad()(lambda layer, x: layer(x))),
+    "attention": (
+        lambda: torch.nn.MultiheadAttention(2, 1, dropout=0.5, batch_first=True),
+        lambda layer, x: layer(x, x, x, need_weights=False)[0],
+    ),
+    "lstm": (
+        lambda: torch.nn.LSTM(2, 2, 2, dropout=0.5, batch_first=True),
+        lambda layer, x: layer(x)[0],
+    ),
+    "rrelu": (torch.nn.RReLU, lambda layer, x: layer(x)),
+    "instance": (
+        lambda: torch.nn.InstanceNorm1d(2, track_running_stats=True),
+        lambda layer, x: layer(x),
+    ),
+}
+
+
+def save_graph(module, kind):
+    if kind == "pt2":
+        torch.export.save(torch.export.export(module, (STATE,)), "p.pt2")
+    else:
+        torch.jit.trace(module, STATE, check_trace=False).save("p.pt")
+    return f"p.{kind}"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["pt", "pt2"])
+@pytest.mark.parametrize("name", TRAINING_ONLY)
+def test_training_mode_is_found_in_any_layer_and_block(refused, name, kind):
+    make, call = TRAINING_ONLY[name]
+    module = Around(make(), call)
+    flags = "--trust-checkpoint", "--env", COUNTER
+    assert "training mode" in refused("rollout", "--ckpt", save_graph(module, kind), *flags)
+    path = save_graph(module.eval(), kind)
+    run = rollout(path, env=COUNTER, seed=3, episodes=1, no_video=True, trust_checkpoint=True)
+    np.testing.assert_allclose(actions(run)[0], module(STATE).detach()[0], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "built", ["torch.jit.script(Sequential(Linear(2, 2)))", "Sequential(LazyLinear(2))"]
+)
+def test_a_factory_may_give_a_scripted_or_a_lazy_module(built):
+    Path("net.py").write_text(f"import torch\nfrom torch.nn import *\ndef make(): return {built}")
+    torch.save({"0.weight": 2 * torch.eye(2), "0.bias": torch.ones(2)}, "p.pt")
+    run = rollout("p.pt", policy={"factory": "net.py:make"}, env=COUNTER, episodes=2, no_video=True)
+    assert actions(run, 1).tolist() == [[2 * step + 1, 3] for step in range(10)]

@@ -142,6 +142,9 @@ def test_a_load_hook_may_rename_every_key():
         {"scaling": types.SimpleNamespace(mean=np.ones(2))},
         {"scaling": {"mean": [0.0, 1.0], "std": [1.0, 2.0]}},
         {"obs_mean": 0.5},
+        {"obs_min": [1.0, 2.0], "obs_max": [3, 4], "action_scale": 2.0},
+        {"scaler": {"low": [1, 2], "high": [3, 4]}},
+        {"whitening": [[0.5, 0.0], [0.0, 2.0]]},
     ],
 )
 def test_a_normaliser_beside_the_weights_is_named(beside, caplog):
@@ -156,5 +159,7 @@ def test_an_optimiser_and_a_training_log_are_not_named():
     trained(torch.ones(2)).sum().backward()
     optimiser.step()
     log = {"reward_mean": 3.0, "config": {"max_grad_norm": 0.5, "normalize": True, "lr": 0.1}}
+    log |= {"losses": [0.5, 0.2], "hidden": [64, 64], "betas": (0.9, 0.99), "max_steps": 10}
+    log["scheduler"] = torch.optim.lr_scheduler.StepLR(optimiser, 1).state_dict()
     content = {"model": trained.state_dict(), "opt": optimiser.state_dict(), **log}
     assert_loads_as(trained, nn.Linear(2, 2), content)

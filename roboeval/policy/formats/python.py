@@ -31,6 +31,7 @@ from roboeval.user_code import load_object, users_code
 if TYPE_CHECKING:
     from roboeval.policy.checkpoint import Checkpoint
     from roboeval.policy.formats.torch_model import EvalMode
+    from roboeval.policy.formats.torch_state import ModuleState
 
 
 class PythonFormat(PolicyFormat):
@@ -105,6 +106,7 @@ class PythonModel(Model):
         self._threads, self._undo = config.threads or 1, undo.pop_all()
         self._eval_mode: EvalMode | None = None
         self._first_call = True
+        self._state: ModuleState | None = None
 
     def predict(self, inputs: Arrays, call: Call) -> Arrays:
         given = {name: v.tolist() if is_text(v) else v for name, v in inputs.items()}
@@ -121,6 +123,8 @@ class PythonModel(Model):
 
     def reset(self, seed: int) -> None:
         was_imported = self._prepare_torch(seed)
+        if self._state:
+            self._state.restore()
         self._reset(seed)
         if not was_imported and self._prepare_torch(seed):
             self._reset(seed)  # It imported torch, and may have drawn from it unseeded.
@@ -135,6 +139,9 @@ class PythonModel(Model):
         # Arbitrary code can't be looked into, so it has to say that it holds none.
         return self.spec.stateful is not False
 
+    def python_object(self) -> object:
+        return self._policy
+
     def _prepare_torch(self, seed: int) -> bool:
         """Whether torch is in use."""
         torch = sys.modules.get("torch")
@@ -146,6 +153,14 @@ class PythonModel(Model):
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             self._eval_mode = EvalMode()
             self._undo.callback(self._eval_mode.restore)
+            # A module inside another kind of policy is left alone: its holder may count on what
+            # it did to it in an earlier episode.
+            if isinstance(self._policy, torch.nn.Module):
+                from roboeval.policy.formats.torch_state import ModuleState
+
+                self._eval_mode.apply_within(self._policy)
+                self._state = ModuleState(self._policy)
+                self._undo.callback(self._state.restore)
         torch.manual_seed(seed)
         torch.set_num_threads(self._threads)
         return True

@@ -37,15 +37,18 @@ from roboeval.user_code import load_object, users_code
 
 log = logging.getLogger(__name__)
 
-_TRAINING_FLAGS = ("train", "training")
 _WRAPPERS = ("module", "_orig_mod")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
 _STATISTICS = re.compile(
     r"normali[sz]er|(^|[._])(rms|stats|statistics|norm)[._]|_rms$"
-    r"|(^|[._])(mean|mu|std|var|sigma)$|(mean|std|var)_(obs|state|act)",
+    r"|(^|[._])(mean|mu|std|var|sigma)$|(mean|std|var)_(obs|state|act)"
+    r"|(obs|observation|state|act|action)s?[._](min|max|low|high|scale|offset|shift|bias)$"
+    r"|(^|[._])(min|max)_(obs|observation|state|action)$",
     re.IGNORECASE,
 )
 _TRAINING_LOG = re.compile(r"reward|return|loss|grad|score", re.IGNORECASE)
+_BOUNDS = re.compile(r"(^|[._])(min|max|low|high)([._]|$)", re.IGNORECASE)
+_TRAINING_LISTS = re.compile(r"(^|[._])(lrs?|betas|history|metrics|success\w*)([._]|$)")
 
 
 def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
@@ -135,11 +138,14 @@ def _read_torchscript(path: Path) -> TorchFile:
         warnings.filterwarnings("ignore", ".*is deprecated")
         module = torch.jit.load(path, map_location="cpu", _extra_files=extra)  # type: ignore[no-untyped-call]
     for node in module.inlined_graph.nodes():
-        if "dropout" in node.kind() or "batch_norm" in node.kind():
+        if node.kind().startswith("aten::") and node.schema() != "(no schema)":
             arguments = torch._C.parse_schema(node.schema()).arguments
-            for argument, value in zip(arguments, node.inputs(), strict=False):
-                if argument.name in _TRAINING_FLAGS and value.toIValue():
-                    raise _in_training_mode(path, node.kind())
+            constants = {
+                argument.name: value.toIValue()
+                for argument, value in zip(arguments, node.inputs(), strict=False)
+                if value.node().kind() == "prim::Constant"
+            }
+            _refuse_training_mode(path, node.kind(), constants)
     return TorchFile("TorchScript", module, extra[SPEC_KEY])
 
 
@@ -148,20 +154,33 @@ def _read_exported(path: Path) -> TorchFile:
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback, then raises.
     with path.open("rb") as file:
         program = torch.export.load(file, extra_files=extra)
-    for node in program.graph.nodes:
-        name = str(node.target)
-        if node.op == "call_function" and ("dropout" in name or "batch_norm" in name):
-            values = dict(zip((a.name for a in node.target._schema.arguments), node.args))  # type: ignore[union-attr]  # noqa: B905
-            if values.get("p") != 0 and any(values.get(flag) for flag in _TRAINING_FLAGS):
-                raise _in_training_mode(path, name)
+    # A block under `no_grad`, `autocast` or `cond` is a graph of its own.
+    graphs = [
+        m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
+    ]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if schema := getattr(node.target, "_schema", None):
+            values = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
+            _refuse_training_mode(path, str(node.target), values | node.kwargs)
     return TorchFile("pt2", ExportedModule(program), extra[SPEC_KEY])
 
 
-def _in_training_mode(path: Path, operation: str) -> TrainingModeError:
-    return TrainingModeError(
-        f"{path} was traced in training mode, and its {operation} can't be switched off. "
-        "Call model.eval() and save it again."
-    )
+def _refuse_training_mode(path: Path, operation: str, arguments: Mapping[str, Any]) -> None:
+    """Refuse an operation whose fixed arguments make it do what only training should."""
+    if "dropout_p" in arguments:  # Attention has no flag: eval mode sets this to 0.
+        training = arguments["dropout_p"]
+    elif "use_input_stats" in arguments:  # Instance norm always does, if it keeps no statistics.
+        training = arguments["use_input_stats"] and arguments.get("running_mean", 1) is not None
+    else:
+        idle = (
+            0 in (arguments.get("p"), arguments.get("dropout")) or arguments.get("num_layers") == 1
+        )
+        training = (arguments.get("train") or arguments.get("training")) and not idle
+    if training:
+        raise TrainingModeError(
+            f"{path} was traced in training mode, and its {operation} can't be switched off. "
+            "Call model.eval() and save it again."
+        )
 
 
 class Loaded(NamedTuple):
@@ -275,11 +294,12 @@ def _own_name(key: str, module: torch.nn.Module, plain: Callable[[str], str]) ->
     if plain is str:
         return key
     head, _, rest = key.partition(".")
-    if rest and (child := module._modules.get(head)) is not None:
+    children = dict(module._modules.items())  # TorchScript's is no dict.
+    if rest and (child := children.get(head)) is not None:
         return f"{head}.{_own_name(rest, child, plain)}"
     if head not in module._parameters and head not in module._buffers:
         for wrapper in _WRAPPERS:
-            if (child := module._modules.get(wrapper)) is not None:
+            if (child := children.get(wrapper)) is not None:
                 return f"{wrapper}.{_own_name(key, child, plain)}"
     return key
 
@@ -398,13 +418,28 @@ def _misfit(origin: str, faults: Mapping[str, list[str]], said: str = "") -> Che
 
 
 def _worth_naming(unused: Iterable[_Entry]) -> list[str]:
-    """The holders of arrays, and of plain numbers that are named as statistics."""
+    """The holders of arrays, even as lists, and of plain numbers that are named as statistics."""
     names = []
     for holder, key, value in unused:
         parts = [value, *getattr(value, "__dict__", {}).values()]
         has_arrays = any(isinstance(p, torch.Tensor | np.ndarray | torch.nn.Module) for p in parts)
         is_text_or_flag = value is None or isinstance(value, str | bytes | bool)
         is_statistic = _STATISTICS.search(holder + key) and not _TRAINING_LOG.search(holder + key)
-        if has_arrays or (is_statistic and not is_text_or_flag):
+        if (
+            has_arrays
+            or _is_array_as_list(holder + key, value)
+            or (is_statistic and not is_text_or_flag)
+        ):
             names.append(re.sub(r"(\.\d+)*\.$", "", holder) or key)
     return list(dict.fromkeys(names))
+
+
+def _is_array_as_list(name: str, value: Any) -> bool:
+    """Whole numbers are sizes or seeds, unless they are named as bounds."""
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    if _TRAINING_LOG.search(name) or _TRAINING_LISTS.search(name):
+        return False
+    return any(isinstance(each, float | np.floating) for each in value) or bool(
+        _BOUNDS.search(name)
+    )

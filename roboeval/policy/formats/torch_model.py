@@ -36,14 +36,14 @@ from roboeval.policy.base import (
     is_text,
     seeded_reset,
 )
+from roboeval.policy.formats.torch_state import ModuleState
+from roboeval.policy.memory import LONGEST_SEARCHED
 
 log = logging.getLogger(__name__)
 
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _SEARCH_DEPTH = 6
-_LONGEST_SEARCHED = 1000
-"""A longer collection is data, such as a replay buffer."""
 
 
 class TorchModel(Model):
@@ -136,6 +136,9 @@ class TorchModel(Model):
         drew = not all(map(torch.equal, self._generators, self._generator_states()))
         return drew or self.buffers_changed()
 
+    def python_object(self) -> object:
+        return self.module
+
     def buffers_changed(self) -> bool:
         """Whether a call since `reset` has written to a buffer or a tensor attribute."""
         return self._state.buffers_changed()
@@ -203,7 +206,10 @@ def named_outputs(result: Any, name: str = "", sample: bool = True) -> dict[str,
     if isinstance(result, torch.distributions.Distribution):
         name = name or ONLY_OUTPUT
         drawn = {name: result.sample()} if sample else {}
-        return drawn | {f"deterministic_{name}": _centre(result)}
+        try:
+            return drawn | {f"deterministic_{name}": _centre(result)}
+        except NotImplementedError:  # It has no mode, so it can only be sampled.
+            return drawn
     result = result._asdict() if hasattr(result, "_asdict") else result
     parts = enumerate(result) if isinstance(result, list | tuple) else ()
     outputs: dict[str, torch.Tensor] = {}
@@ -213,13 +219,23 @@ def named_outputs(result: Any, name: str = "", sample: bool = True) -> dict[str,
 
 
 def _centre(distribution: Any) -> torch.Tensor:
-    """The mode. For a squashed Gaussian, the squashed mean, as actors are usually evaluated."""
-    if not isinstance(distribution, torch.distributions.TransformedDistribution):
-        return distribution.mode  # type: ignore[no-any-return]
-    centre = _centre(distribution.base_dist)
-    for transform in distribution.transforms:
-        centre = transform(centre)
-    return centre
+    """The mode. A squashed Gaussian gives its squashed mean, and a mixture its likeliest part's."""
+    kinds = torch.distributions
+    if isinstance(distribution, kinds.Independent):
+        return _centre(distribution.base_dist)
+    if isinstance(distribution, kinds.TransformedDistribution):
+        centre = _centre(distribution.base_dist)
+        for transform in distribution.transforms:
+            centre = transform(centre)
+        return centre
+    if isinstance(distribution, kinds.MixtureSameFamily):
+        event = distribution.event_shape
+        centres = _centre(distribution.component_distribution)
+        axis = centres.ndim - len(event) - 1
+        best = distribution.mixture_distribution.logits.argmax(-1, keepdim=True)
+        best = best[(..., *[None] * len(event))].expand(*centres.shape[:axis], 1, *event)
+        return centres.gather(axis, best).squeeze(axis)
+    return distribution.mode  # type: ignore[no-any-return]
 
 
 def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] | None:
@@ -369,7 +385,7 @@ def _held_by(value: Any) -> list[Any]:
         return []
     if isinstance(value, dict | list | tuple | set | deque):
         items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(value) <= _LONGEST_SEARCHED else []
+        return list(items) if len(value) <= LONGEST_SEARCHED else []
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
@@ -379,50 +395,3 @@ def _held_by(value: Any) -> list[Any]:
         used = [value.__globals__.get(name) for name in value.__code__.co_names]
         return [*cells, *used, value.__defaults__]
     return list(getattr(value, "__dict__", {}).values())
-
-
-class ModuleState:
-    """A module's buffers, modes and plain attributes at one moment. Parameters aren't copied."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._containers: dict[int, tuple[Any, Any]] = {}
-        for part in module.modules():
-            self._remember(vars(part))
-        self._buffers = list(module.buffers())
-
-    def _remember(self, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
-            self._tensors[id(value)] = value, value.detach().clone()
-        elif isinstance(value, dict | list | deque | set) and id(value) not in self._containers:
-            content = dict(value) if isinstance(value, dict) else copy.copy(value)
-            self._containers[id(value)] = value, content
-            for inner in content.values() if isinstance(content, dict) else content:
-                self._remember(inner)
-
-    def restore(self) -> None:
-        """Put the state back in place, so that whatever else refers to it sees that too."""
-        for container, content in self._containers.values():
-            if _identities(container) != _identities(content):
-                container.clear()
-                refill = container.update if isinstance(content, dict | set) else container.extend
-                refill(content)
-        for tensor, value in self._tensors.values():
-            if not _same(tensor, value):  # Writing would upset a backward pass that is pending.
-                tensor.data = value.clone()
-
-    def buffers_changed(self) -> bool:
-        """Whether any of its tensors has been replaced or written to since."""
-        replaced = _identities(self._module.buffers()) != _identities(self._buffers)
-        return replaced or not all(_same(*pair) for pair in self._tensors.values())
-
-
-def _identities(container: Any) -> list[object]:
-    if isinstance(container, dict):
-        return [(key, id(value)) for key, value in container.items()]
-    return [id(value) for value in container]
-
-
-def _same(tensor: torch.Tensor, value: torch.Tensor) -> bool:
-    return tensor.shape == value.shape and torch.equal(tensor, value)

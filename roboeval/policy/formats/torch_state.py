@@ -1,0 +1,132 @@
+"""Putting back whatever a torch module's calls have changed in it."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import inspect
+from collections import deque
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from roboeval.policy.memory import LONGEST_SEARCHED, is_from_python
+
+_MOST_BYTES = 2**24
+"""Of a NumPy array or a helper object. A larger one is data, too slow to check at each reset."""
+_CONSTANTS = (
+    *(type(None), int, float, str, bytes, np.generic, np.dtype, range, slice, enum.Enum, PurePath),
+    *(type, torch.dtype, torch.device),
+)
+
+
+class ModuleState:
+    """A module's buffers, modes and attributes at one moment. Parameters aren't copied.
+
+    An attribute that is an object of another kind is included if it holds only plain data. One that
+    holds a file, a lock or a simulator would be left half restored.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._seen: set[int] = set()
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._remember(module)
+        self._buffers = list(module.buffers())
+
+    def _remember(self, root: torch.nn.Module) -> None:
+        waiting: list[Any] = [root]
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, _CONSTANTS) or id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if isinstance(value, torch.Tensor):
+                if not (isinstance(value, torch.nn.Parameter) or torch.nn.parameter.is_lazy(value)):
+                    self._tensors.append((value, value.detach().clone()))
+            elif isinstance(value, np.ndarray):
+                if _is_own_array(value):
+                    self._arrays.append((value, value.copy()))
+            elif isinstance(value, dict | list | deque | set):
+                content = dict(value) if isinstance(value, dict) else copy.copy(value)
+                self._containers.append((value, content))
+                waiting += content.values() if isinstance(content, dict) else content
+            elif isinstance(value, tuple):
+                waiting += value
+            elif isinstance(value, LazyModuleMixin):
+                # Its first call changes its class, whose attributes these then no longer are.
+                waiting += [vars(value)["_buffers"], vars(value)["_modules"]]
+            elif isinstance(value, torch.nn.Module) or _is_plain_helper(value):
+                waiting.append(vars(value))
+
+    def restore(self) -> None:
+        """Put the state back in place, so that whatever else refers to it sees that too."""
+        for container, content in self._containers:
+            if _identities(container) != _identities(content):
+                container.clear()
+                refill = container.update if isinstance(content, dict | set) else container.extend
+                refill(content)
+        for array, values in self._arrays:
+            np.copyto(array, values)
+        for tensor, value in self._tensors:
+            if not _same(tensor, value):  # Writing would upset a backward pass that is pending.
+                tensor.data = value.clone()
+
+    def buffers_changed(self) -> bool:
+        """Whether any of its tensors has been replaced or written to since."""
+        replaced = _identities(self._module.buffers()) != _identities(self._buffers)
+        return replaced or not all(_same(*pair) for pair in self._tensors)
+
+
+def _is_own_array(array: np.ndarray) -> bool:
+    """Whether an array is small, and no view of what belongs to a simulator or a file."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    return owner.flags.owndata and array.flags.writeable and array.nbytes <= _MOST_BYTES
+
+
+def _is_plain_helper(helper: object) -> bool:
+    """Whether an object is small, and made of nothing but numbers, arrays and objects like it."""
+    if is_from_python(helper) or not hasattr(helper, "__dict__"):
+        return False
+    waiting: list[Any] = [helper]
+    seen: set[int] = set()
+    size = 0
+    while waiting:
+        value = waiting.pop()
+        is_code = inspect.isroutine(value) or isinstance(value, torch.nn.Module)
+        if is_code or isinstance(value, _CONSTANTS) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, np.ndarray | torch.Tensor):
+            size += value.nbytes if getattr(value, "layout", torch.strided) == torch.strided else 0
+        elif isinstance(value, dict | list | tuple | deque | set):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif hasattr(value, "__dict__") and not is_from_python(value):
+            waiting += vars(value).values()
+        else:
+            return False
+        if size > _MOST_BYTES or len(seen) + len(waiting) > LONGEST_SEARCHED:
+            return False
+    return True
+
+
+def _identities(container: Any) -> list[object]:
+    if isinstance(container, dict):
+        return [(key, id(value)) for key, value in container.items()]
+    return [id(value) for value in container]
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    if a.is_meta:
+        return True
+    if a.layout != torch.strided:
+        a, b = (each.to_sparse_coo().coalesce() for each in (a, b))  # type: ignore[no-untyped-call]
+        return _same(a.indices(), b.indices()) and _same(a.values(), b.values())
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())  # NaN for NaN.
