@@ -120,6 +120,9 @@ class NoiseFedModel(Model):
     def holds_state(self) -> bool:
         return self._policy.holds_state()
 
+    def python_object(self) -> object:
+        return self._policy.python_object()
+
 
 def _own_inputs(inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in inputs.items() if not name.startswith(NOISE_PREFIX)}

@@ -22,7 +22,7 @@ from roboeval.config.policy import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request, make_request
 from roboeval.errors import CheckpointError, ConfigError, ExportError, first_line, suggest
-from roboeval.export.noise import forward_with_noise, noise_shapes
+from roboeval.export.noise import NoiseFedModel, forward_with_noise, noise_shapes
 from roboeval.export.parity import Criteria, Parity, check_margin_testable, check_parity
 from roboeval.export.reference import (
     ReferenceModel,
@@ -31,10 +31,11 @@ from roboeval.export.reference import (
     with_noise_inputs,
 )
 from roboeval.policy.actions import is_scores
-from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call
+from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call, is_text
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.fit import action_width
 from roboeval.policy.formats.torch_model import TorchModel
+from roboeval.policy.probes import remembers_calls
 from roboeval.policy.recipe import origin_metadata
 from roboeval.store.files import Record
 
@@ -93,8 +94,10 @@ def export(
         rows, draft, parity = reference.rows(), Path(scratch, out.name), None
         steps = _write_onnx(reference, request.config, rows, draft, optimize)
         if check:
-            # The file must stand on its own spec.
-            alone = request.changed(policy=PolicySpec(), backend=None, ckpt=str(draft))
+            # The file must stand on its own spec, whose only code is what the source has just run.
+            alone = request.changed(
+                policy=PolicySpec(), backend=None, ckpt=str(draft), trust_checkpoint=True
+            )
             parity = check_parity(
                 reference, rows, Request(Checkpoint(draft), alone.config), criteria
             )
@@ -130,11 +133,16 @@ def _write_onnx(
     policy, call = reference.policy, Call.of(reference.spec)
     if not isinstance(policy, TorchModel):
         raise CheckpointError(f"{reference.checkpoint.reference} isn't a torch model to export.")
+    if text := next((name for name, value in rows.items() if is_text(value)), None):
+        raise CheckpointError(
+            f"This model takes text as '{text}', which can't be exported: give that input a "
+            "`transform` that returns token ids, and make the model take those."
+        )
     if sum(each.nbytes for each in policy.module.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
     with model_errors("The model fails on a batch of 1"):
         noise = noise_shapes(policy, call.axes, rows)
-        keeps_state = _keeps_state(policy, call, rows)
+        keeps_state = _keeps_state(policy, call, rows, noise)
     if keeps_state:
         raise CheckpointError(
             "This model keeps state in its buffers or attributes, or draws random numbers outside "
@@ -170,8 +178,13 @@ def _write_onnx(
     )
 
 
-def _keeps_state(policy: TorchModel, call: Call, rows: Mapping[str, np.ndarray]) -> bool:
-    """Whether a call changes the model's buffers, or its answer to the same input and noise."""
+def _keeps_state(
+    policy: TorchModel,
+    call: Call,
+    rows: Mapping[str, np.ndarray],
+    noise: Mapping[str, tuple[int, ...]],
+) -> bool:
+    """Whether a call changes the model's state, or its answer to the same input and noise."""
     policy.reset(0)
     answers = []
     for _ in range(2):
@@ -180,7 +193,13 @@ def _keeps_state(policy: TorchModel, call: Call, rows: Mapping[str, np.ndarray])
         outputs = policy.predict(policy.to_device(last_row), call)
         answers.append([np.array(value) for value in outputs.values()])
     same = all(np.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
-    return policy.buffers_changed() or not same
+    if policy.buffers_changed() or not same:
+        return True
+    if policy.spec.stateful is False:
+        return False
+    # With its draws as inputs, so that a copy of its last sample doesn't look like state.
+    last_row |= {name: np.zeros((1, *shape), np.float32) for name, shape in noise.items()}
+    return remembers_calls(NoiseFedModel(policy, noise), call, last_row)
 
 
 def _save(model: onnx.ModelProto, out: Path) -> None:
@@ -302,6 +321,7 @@ def _portable_spec(
         horizon=spec.horizon,
         action_steps=config.action_steps or spec.action_steps,
         ensemble_decay=config.ensemble_decay if reference.evaluator else spec.ensemble_decay,
+        prompt=spec.prompt,
         inputs=inputs,
         action=spec.action.model_copy(
             update={**renamed, "deterministic": False if samples else None}

@@ -16,7 +16,7 @@ from roboeval.analysis.comparison import check_margin, compare_runs
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import margin_sentence
 from roboeval.config.layers import ConfigSource
-from roboeval.config.policy import SOURCES, PolicySpec
+from roboeval.config.policy import SOURCES, PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request, make_request
@@ -44,10 +44,12 @@ from roboeval.export.reference import ReferenceModel, open_reference, row_count,
 from roboeval.policy.base import Arrays, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.loading import open_policy
+from roboeval.sim.suite import check_episodes
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_trajectory
 from roboeval.store.files import Record
 from roboeval.store.run import Run
+from roboeval.user_code import file_in, hash_of, names_a_file
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,7 @@ class ClosedLoop(Record):
 
     comparison: Comparison
     first_parting_step: dict[int, int | None]
-    """By seed: the first step whose actions differ by more than the tolerance."""
+    """By seed: the first step whose actions differ by more than the tolerance, in any task."""
     differing_seeds: list[int]
     """Those whose episodes differ in success, in status, or in reward by over 0.1%."""
 
@@ -167,7 +169,9 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
     if a.evaluator is None:
         findings.notes.append("There is no environment, so no episodes were run. Give --env.")
     elif criteria.episodes and findings.all_measured:
-        models = [(a.checkpoint, a.config), (checkpoint, config)]
+        tasks = a.evaluator.plan.request.tasks
+        check_episodes(tasks, criteria.episodes)
+        models = [Request(a.checkpoint, a.config, tasks), Request(checkpoint, config, tasks)]
         closed_loop = _compare_episodes(models, criteria, findings)
         pair = closed_loop.comparison.pairs[0]
         scores_agree = not (closed_loop.differing_seeds or pair.withheld)
@@ -220,6 +224,7 @@ def _with_spec(
     names = input_names(list(spec.inputs), b)
     if not b.spec.inputs and spec.inputs and names:
         borrowed = {
+            "prompt": spec.prompt,
             "inputs": {names[name]: spec.inputs[name] for name in names},
             "action": spec.action.model_copy(update={"output": (), "deterministic_output": ()}),
         }
@@ -234,39 +239,51 @@ def _with_spec(
 
 def _spec_differences(a: PolicySpec, b: PolicySpec, names: Mapping[str, str]) -> list[str]:
     """The keys in which two specs differ. The open loop uses only the first, so it can't tell."""
-    keys = ("first_row", "normalize", "clip")
-    found = [f"action.{key}" for key in keys if getattr(a.action, key) != getattr(b.action, key)]
+    keys = {"first_row", "normalize", "clip", "gripper", "transform"}
+    first, second = (_by_content(spec.action.model_dump(include=keys)) for spec in (a, b))
+    found = [f"action.{key}" for key in first if first[key] != second[key]]
+    found += ["prompt"] if a.prompt != b.prompt else []
     for name, other in names.items():
         if theirs := b.inputs.get(other):
             # Some are filled in only when a spec meets its environment.
             unsettled = {"dtype", "shape", "previous_output", "batch_axis"}
             unsettled |= set() if theirs.sources else set(SOURCES)
-            first, second = (s.model_dump(exclude=unsettled) for s in (a.inputs[name], theirs))
+            first, second = (
+                _by_content(s.model_dump(exclude=unsettled)) for s in (a.inputs[name], theirs)
+            )
             found += [f"{name}.{key}" for key in first if first[key] != second[key]]
     return found
 
 
-def _compare_episodes(
-    models: list[tuple[Checkpoint, RolloutConfig]], criteria: Criteria, findings: Findings
-) -> ClosedLoop:
+def _by_content(dumped: dict[str, Any]) -> Any:
+    """A part of a spec with each transform's file named by its hash, as a copy is the same code."""
+
+    def identity(name: str) -> str:
+        sha256 = hash_of(file_in(name)) if names_a_file(name) else None
+        return f"{sha256}:{name.rpartition(':')[2]}" if sha256 else name
+
+    return with_transforms(dumped, identity)
+
+
+def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findings) -> ClosedLoop:
     """Run both models on the same seeds, and add what their scores show to `findings`."""
     tolerance, episodes, margin = criteria
     with tempfile.TemporaryDirectory() as scratch:
         runs = []
-        for side, (checkpoint, config) in zip(SIDES, models, strict=True):
+        for side, request in zip(SIDES, models, strict=True):
             log.info("running %d episodes with the %s model", episodes, side)
             options = {"episodes": episodes, "out": Path(scratch, side), **_IN_THIS_PROCESS}
             try:
-                runs.append(
-                    _run(checkpoint, config.model_copy(update=options), findings.shared_noise)
-                )
+                runs.append(_run(request.changed(**options), findings.shared_noise))
             except RunFailedError as error:  # Its advice is to resume a folder that is now gone.
                 cause = error.__cause__ or error
                 raise ExportError(f"The {side} model's episodes stopped: {cause}") from None
         comparison = compare_runs(runs, None, labels=SIDES, margin=margin)
-        divergences = {
-            e.seed or 0: _divergence_step(runs, e.index, tolerance) for e in runs[0].episodes
-        }
+        divergences: dict[int, int | None] = {}
+        for episode in runs[0].episodes:  # A suite's tasks share their seeds.
+            seed = episode.seed or 0
+            steps = divergences.get(seed), _divergence_step(runs, episode.index, tolerance)
+            divergences[seed] = min((step for step in steps if step is not None), default=None)
     for side, run in zip(SIDES, runs, strict=True):
         if fault := next((e for e in run.episodes if e.status not in ("ok", "diverged")), None):
             findings.failures.append(f"With the {side} model, on seed {fault.seed}: {fault.error}")
@@ -293,15 +310,13 @@ def _compare_episodes(
     )
 
 
-def _run(
-    checkpoint: Checkpoint, config: RolloutConfig, noise: Mapping[str, tuple[int, ...]]
-) -> Run:
+def _run(request: Request, noise: Mapping[str, tuple[int, ...]]) -> Run:
     with ExitStack() as stack:
         model = None
         if noise:
-            loaded = stack.enter_context(closing(open_policy(checkpoint, config)))
+            loaded = stack.enter_context(closing(open_policy(request.source, request.config)))
             model = with_fed_noise(loaded, noise)
-        prepared = stack.enter_context(prepare(Request(checkpoint, config), usable_cores(), model))
+        prepared = stack.enter_context(prepare(request, usable_cores(), model))
         return carry_out(prepared, stack.enter_context(Workers()))
 
 
@@ -326,9 +341,9 @@ def _outcome_differences(a: Run, b: Run) -> dict[str, list[int]]:
 
     pairs = list(zip(a.episodes, b.episodes, strict=True))
     return {
-        "success": [x.seed or 0 for x, y in pairs if x.success != y.success],
-        "status": [x.seed or 0 for x, y in pairs if x.status != y.status],
-        "reward": [x.seed or 0 for x, y in pairs if not same_reward(x, y)],
+        "success": sorted({x.seed or 0 for x, y in pairs if x.success != y.success}),
+        "status": sorted({x.seed or 0 for x, y in pairs if x.status != y.status}),
+        "reward": sorted({x.seed or 0 for x, y in pairs if not same_reward(x, y)}),
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from roboeval.config.policy import InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
 from roboeval.engine.evaluator import Evaluator
 from roboeval.engine.plan import trial_at
 from roboeval.engine.preflight import prepare
@@ -21,11 +22,13 @@ from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import ConfigError, ExportError, RoboevalError, UserCodeError, first_line
 from roboeval.policy.base import Arrays, Call, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.inputs import input_transform, instruction_value
 from roboeval.policy.loading import open_policy
-from roboeval.user_code import keeping_search_path
+from roboeval.user_code import keeping_search_path, users_code
 
 ROWS = 16
 _EPISODES = 2
+_SAMPLE_INSTRUCTION = "pick up the block"
 _FIRST_CALLS = 3
 """Of each episode. They hold the padded histories."""
 
@@ -60,10 +63,17 @@ class ReferenceModel:
         if not names:
             raise ConfigError("Nothing says what this model takes. Give --env, or policy.inputs.")
         rng = np.random.default_rng(self.config.seed)
-        return {
-            name: _seeded(name, specs.get(name, InputSpec()), ports.get(name, Port()), count, rng)
-            for name in names
-        }
+        rows, text = {}, self.spec.prompt or _SAMPLE_INSTRUCTION
+        for name in names:
+            spec, port = specs.get(name, InputSpec()), ports.get(name, Port())
+            with users_code(f"Making a sample of the input '{name}'"):
+                if spec.instruction:
+                    rows[name] = np.stack([instruction_value(spec, text)] * count)
+                elif spec.transform and not _gives_shape(port):
+                    rows[name] = _transformed(name, spec, count, rng)
+                else:
+                    rows[name] = _seeded(name, spec, port, count, rng)
+        return rows
 
 
 @contextmanager
@@ -142,11 +152,35 @@ def _seeded(
     return rng.integers(256 if dtype == np.uint8 else 2, size=shape).astype(dtype)
 
 
+def _transformed(name: str, spec: InputSpec, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Seeded steps passed through the user's function, which alone knows its shape and type."""
+    steps = count * (spec.history or 1)
+    if spec.cameras and spec.size:
+        frames = rng.integers(
+            256, size=(steps * len(spec.cameras), *spec.size[::-1], 3), dtype="u1"
+        )
+        values = np.stack(list(map(input_transform(spec), frames)))
+    else:
+        step = spec.model_copy(update={"history": None, "flatten": False})
+        own = input_transform(InputSpec(transform=spec.transform, dtype=spec.dtype))
+        raw = _seeded(name, step, Port(), steps, rng)
+        values = np.stack([own(each) for each in raw])
+    history = (spec.history,) if spec.history else ()
+    cameras = (len(spec.camera),) if isinstance(spec.camera, tuple) else ()
+    shape = (-1,) if spec.flatten else (*history, *cameras, *values.shape[1:])
+    return values.reshape(count, *shape)
+
+
+def _gives_shape(port: Port) -> bool:
+    return bool(port.shape and all(port.shape[1:]))
+
+
 def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
-    if port.shape and all(port.shape[1:]):
+    if port.shape and _gives_shape(port):
         return tuple(axis or 1 for axis in port.shape[1:])
     step = spec.shape or spec.noise
-    if size := spec.resize or spec.size:
+    turned = spec.size[::-1] if spec.size and spec.rotate in (90, 270) else spec.size
+    if size := spec.resize or spec.crop or turned:
         cameras = (len(spec.camera),) if isinstance(spec.camera, tuple) else ()
         step = (*cameras, *((3, *size[::-1]) if spec.layout == "chw" else (*size[::-1], 3)))
     elif step is None and (spec.step_index or spec.padding_mask or spec.return_to_go is not None):
@@ -172,7 +206,18 @@ def _recorded_rows(evaluator: Evaluator, count: int) -> dict[str, np.ndarray]:
     rows = [*recorder.firsts, *(inputs for _, inputs in recorder.sample)]
     if not rows:
         raise ExportError(f"No inputs could be recorded from an episode: {episodes[0].error}")
+    _check_instruction_shapes(plan.spec, tasks)
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def _check_instruction_shapes(spec: PolicySpec, tasks: Sequence[Task]) -> None:
+    texts = {task.instruction or spec.prompt or "" for task in tasks}
+    for name, each in spec.inputs.items():
+        if each.instruction and len({instruction_value(each, text).shape for text in texts}) > 1:
+            raise ConfigError(
+                f"The input '{name}' has another shape for each task, so make {each.transform} "
+                "pad every instruction to one length."
+            )
 
 
 class _InputRecorder(Model):

@@ -1,0 +1,175 @@
+"""Export, parity and inspect with instructions, changes to frames, grippers and transforms."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from roboeval import rollout
+from roboeval.engine.request import make_request
+from tests.support import ASSETS, COUNTER, ECHO, SLIDER, actions, write_onnx, write_yaml
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+CODE = """
+import numpy as np
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = torch.nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.layer(x.flatten(1).float())
+
+class Reading(Net):
+    def forward(self, x):
+        return self.layer(torch.tensor([[float(len(text))] for text in x]))
+
+class Counting(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.layer(x) * (self.calls < 50)
+
+class Keeping(Net):
+    def forward(self, x):
+        self.last = self.layer(x) + torch.randn_like(x)
+        return self.last
+
+def tokens(text): return np.array([len(text), ord(text[-1])])
+def ragged(text): return np.array([ord(letter) for letter in text])
+def top(frame): return frame[:, :2]
+def twice(values): return np.concatenate([values, values])
+def swap(chunk): return chunk[:, ::-1]
+"""
+SIDE = f"{ASSETS}/suite_tasks.py:Side"
+EYE = {"camera": "above", "size": "12x8"}
+TOKENS = {"instruction": True, "transform": "net.py:tokens"}
+ACTION = {"gripper": {"threshold": 0.0, "sign": -1}, "transform": "net.py:swap"}
+
+
+def save(x, width, name="Net", options=None, **policy):
+    Path("net.py").write_text(CODE)
+    torch.manual_seed(0)
+    torch.save(torch.nn.ModuleDict({"layer": torch.nn.Linear(width, 2)}).state_dict(), "p.pt")
+    built = {"factory": f"net.py:{name}", "factory_kwargs": {"width": width}}
+    write_yaml("c.yaml", policy={**built, "inputs": {"x": x}, **policy}, **options or {})
+
+
+def suite():
+    left = {"env": SIDE, "env_kwargs": {"side": -1}, "instruction": "go left"}
+    write_yaml("s.yaml", tasks={"l": left, "r": {"env": SIDE, "instruction": "go to the east"}})
+    return {"suite": "s.yaml"}
+
+
+EXPORT = "export", "--ckpt=p.pt", "-o", "p.onnx", "--config=c.yaml", "--episodes=2", "--max-steps=3"
+
+
+def assert_same_episodes(count=1, **options):
+    options |= {"episodes": 1, "max_steps": 3, "no_video": True}
+    source = rollout("p.pt", config="c.yaml", **options)
+    exported = rollout("p.onnx", trust_checkpoint=True, **options)
+    assert len(exported.episodes) == count
+    for index in range(count):
+        assert np.abs(actions(source, index)).max() > 0.01
+        np.testing.assert_allclose(actions(exported, index), actions(source, index), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("x", "shape", "env"),
+    [
+        (EYE | {"flip": "vertical", "rotate": 90}, [3, 12, 8], SLIDER),
+        (EYE | {"crop": "6x4", "layout": "hwc"}, [4, 6, 3], SLIDER),
+        (EYE | {"resize": "6x6", "pad": True, "transform": "net.py:top"}, [3, 2, 6], SLIDER),
+        (
+            {"state": "count", "shape": 2, "transform": "net.py:twice", "history": 3},
+            [3, 4],
+            COUNTER,
+        ),
+        (TOKENS, [2], COUNTER),
+    ],
+)
+def test_an_export_made_with_no_environment_gives_the_same_episodes(cli, x, shape, env):
+    prompt = {"prompt": "go"} if "instruction" in x else {}
+    save(x, int(np.prod(shape)), action=ACTION, **prompt)
+    result = cli(*EXPORT)
+    assert result.code == 0, result
+    axes = onnx.load("p.onnx").graph.input[0].type.tensor_type.shape.dim
+    assert [axis.dim_value for axis in axes[1:]] == shape
+    assert_same_episodes(env=env)
+
+
+def test_a_suite_is_checked_on_every_task_and_the_name_follows_the_spec(cli):
+    save(TOKENS, 2, options=suite(), action=ACTION)
+    result = cli(*EXPORT, "--json")
+    assert result.code == 0, result
+    report = json.loads(result.out)
+    assert report["parity"]["scores_agree"]
+    assert report["parity"]["closed_loop"]["comparison"]["runs"][0]["episodes"] == 4
+    assert "gripper" in report["left_to_spec"][-1]
+    assert_same_episodes(2, suite="s.yaml")
+    shown = json.loads(cli("inspect", "p.onnx", "--trust-checkpoint", "--json").out)
+    assert shown["inputs"] == {"x": "int64[?, 2]"}
+    assert shown["spec"]["action"]["gripper"] == ACTION["gripper"]
+
+    Path("runs/x").mkdir(parents=True)
+    for suffix in ("pt", "onnx"):
+        shutil.copy(f"p.{suffix}", f"runs/x/step1.{suffix}")
+
+    def chosen(x, action):
+        save(x, 2, options=suite(), action=action)
+        return make_request("step1", "c.yaml", {}).source.backend
+
+    assert chosen(TOKENS, ACTION) == "onnx"
+    assert chosen(TOKENS, {"transform": "net.py:swap"}) == "torch"
+    assert chosen(TOKENS, {"gripper": ACTION["gripper"]}) == "torch"
+    assert chosen(TOKENS | {"transform": "net.py:ragged"}, ACTION) == "torch"
+    for key, value in {"flip": "vertical", "rotate": 90, "crop": "2x2", "pad": True}.items():
+        assert chosen(TOKENS | {key: value}, ACTION) == "torch"
+
+
+@pytest.mark.parametrize("where", [dict, suite])
+def test_a_model_that_takes_text_has_parity_but_no_export(cli, refused, where):
+    save({"instruction": True}, 1, "Reading", where())
+    assert "takes text as 'x'" in refused(*EXPORT)
+    result = cli("parity", "p.pt", "p.pt", "--config=c.yaml", "--episodes=2")
+    assert result.code == 0, result
+    assert "instruction: true" in cli("inspect", "p.pt", "--config=c.yaml").out
+
+
+def test_token_ids_of_several_lengths_are_refused(refused):
+    save(TOKENS | {"transform": "net.py:ragged"}, 1, "Reading", suite())
+    assert "pad every instruction to one length" in refused(*EXPORT)
+
+
+def test_a_step_counter_is_state_and_the_last_sample_is_not(cli, refused):
+    save({"shape": 2}, 2, "Counting")
+    assert "keeps state" in refused(*EXPORT)
+    save({"shape": 2}, 2, "Keeping")
+    assert cli(*EXPORT).code == 0
+
+
+@pytest.mark.parametrize(
+    ("other", "differs"),
+    [
+        (ACTION | {"transform": "moved.py:swap"}, None),
+        (ACTION | {"transform": "net.py:twice"}, "action.transform"),
+        (ACTION | {"gripper": {"threshold": 0.0}}, "action.gripper"),
+    ],
+)
+def test_parity_compares_grippers_and_transforms(cli, other, differs):
+    for file in ("net.py", "moved.py"):
+        Path(file).write_text(CODE)
+    for name, action in (("a", ACTION), ("b", other)):
+        write_onnx(f"{name}.onnx", ECHO, {"inputs": {"obs": {"state": "count"}}, "action": action})
+    result = cli("parity", "a.onnx", "b.onnx", "--trust-checkpoint", "--json")
+    assert json.loads(result.out)["failures"] == (
+        [f"The two specs differ in {differs}."] if differs else []
+    )
