@@ -322,7 +322,7 @@ def _forget_all() -> None:
 
 def _check_callers(files: set[Path]) -> None:
     stale = []
-    one_name_each = {file: name for name, file in _loaded(files).items()}
+    one_name_each = {f: name for name, f in _loaded(files).items() if name not in _file_modules}
     for file, name in one_name_each.items():
         spec = sys.modules[name].__spec__  # Reloading replaces it.
         if file not in _callers or _callers[file][0] is not spec:

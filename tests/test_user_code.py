@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from roboeval import compare, rollout
-from roboeval.user_code import imported_files
+from roboeval.user_code import imported_files, load_object
 from tests.support import ASSETS, COUNTER, actions, write_yaml
 
 TASK = """
@@ -222,3 +222,13 @@ class Near(Slider):
     write({"runs/x/near.py": late, "runs/x/goals.py": ""})
     assert "goals.py has changed since the run began" in rollout("step7").episodes[1].error
     assert not Path("ran").exists()
+
+
+def test_a_file_that_the_caller_imported_may_be_both_named_and_imported(monkeypatch):
+    Path("both_ways.py").write_text("value = 1")
+    Path("first.py").write_text("from both_ways import value")
+    monkeypatch.syspath_prepend(".")
+    importlib.import_module("both_ways")
+    assert load_object("first.py:value") == 1
+    assert load_object("both_ways.py:value") == 1
+    assert load_object("first.py:value") == 1
