@@ -17,6 +17,31 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+EXCUSED = ("needs an NVIDIA GPU", "needs a machine without a GPU", "needs MuJoCo", "../shared")
+
+
+def pytest_addoption(parser):
+    about = "fail a skipped test or module, unless it lacks something that no install provides"
+    parser.addoption("--no-skips", action="store_true", help=about)
+
+
+def failed_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not any(excuse in reason for excuse in EXCUSED):
+            report.outcome, report.longrepr = "failed", f"This must not be skipped here. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):

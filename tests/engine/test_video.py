@@ -106,12 +106,14 @@ def test_without_gl_video_says_what_to_install_and_no_video_works(seeker):
         "import roboeval.__main__\n"
     )
     command = ["no_gl.py", "rollout", "--ckpt", seeker, "--env", SLIDER, "--episodes=1", "-o", "r"]
-    failed = python(*command)
+    # Importing robosuite sets it, in whichever test came before.
+    environ = {k: v for k, v in os.environ.items() if k != "MUJOCO_GL"}
+    failed = python(*command, env=environ)
     assert failed.returncode == 2
     assert "apt-get install libegl1" in failed.stderr
     assert "Traceback" not in failed.stderr
     assert not Path("r").exists()
-    assert python(*command, "--no-video").returncode == 0
+    assert python(*command, "--no-video", env=environ).returncode == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="these back ends work elsewhere")

@@ -78,6 +78,9 @@ def test_fetchs_marker_is_replayed_at_the_goal():
         np.testing.assert_allclose(marker, live.read(["desired_goal"])["desired_goal"], atol=1e-6)
 
 
+@pytest.mark.skipif(
+    not hasattr(mujoco.mjtSensor, "mjSENS_CONTACT"), reason="needs MuJoCo's contact sensor"
+)
 def test_go1_tracks_its_command(shared):
     robot = shared / "policies/go1_joystick"
     scene = {"scene": str(robot / "scene_mjx_feetonly_flat_terrain.xml")}

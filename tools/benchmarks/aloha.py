@@ -1,4 +1,4 @@
-"""ACT on ALOHA beside lerobot-eval: `.venv-lerobot/bin/python -m tools.benchmarks.aloha`."""
+"""ACT on ALOHA beside lerobot-eval: `.venv-suites/bin/python -m tools.benchmarks.aloha`."""
 
 from __future__ import annotations
 
