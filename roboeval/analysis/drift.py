@@ -62,16 +62,17 @@ def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
         except RunFolderError as error:
             yield f"{labels[0]} and {label}: their frames weren't compared. {error}"
             continue
-        for camera, (drift, seed) in drifts.items():
+        for camera, (drift, episode) in drifts.items():
+            start = f"{episode.task or ''} seed {episode.seed}".strip()
             yield (
-                f"{labels[0]} and {label}: from the same start (seed {seed}), the policy's frames "
+                f"{labels[0]} and {label}: from the same start ({start}), the policy's frames "
                 f"from camera {camera} differ by {drift}. {_likely_cause(list(changed))} "
                 "A difference in score may not be the policy's."
             )
 
 
-def _worst_drifts(a: Run, b: Run) -> dict[str, tuple[Drift, int | None]]:
-    found: dict[str, list[tuple[Drift, int | None]]] = {}
+def _worst_drifts(a: Run, b: Run) -> dict[str, tuple[Drift, Episode]]:
+    found: dict[str, list[tuple[Drift, Episode]]] = {}
     theirs = by_task(b.episodes)
     tasks = (Sides(own, theirs.get(name, [])) for name, own in by_task(a.episodes).items())
     for x, y in (partners for sides in tasks for partners in same_seeds(sides)):
@@ -81,7 +82,7 @@ def _worst_drifts(a: Run, b: Run) -> dict[str, tuple[Drift, int | None]]:
             if camera in ours and ours[camera].shape == frame.shape:
                 drift = Drift.between(ours[camera], frame)
                 if drift.beyond_rounding:
-                    found.setdefault(camera, []).append((drift, x.seed))
+                    found.setdefault(camera, []).append((drift, x))
     return {camera: max(drifts, key=lambda each: each[0]) for camera, drifts in found.items()}
 
 

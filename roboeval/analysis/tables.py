@@ -405,11 +405,13 @@ _LATEX_ESCAPES = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
+_LATEX_WIDTH, _LATEX_PAGE = 30, 42
+"""The characters of a name that needs no wrapping, and the rows that fit on a page."""
 _LATEX_MARKS = {"a_better": r"$^{\downarrow}$", "b_better": r"$^{\uparrow}$"}
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A table of scores for a paper, which needs the package booktabs."""
+    """A table of scores for a paper, in the style of the package booktabs."""
     runs = comparison.runs
     whole = ScoreRow("all", "score", list(runs), [None, *comparison.pairs])
     rows = score_rows(comparison) or [whole]
@@ -417,7 +419,10 @@ def as_latex(comparison: Comparison) -> str:
     for at, row in enumerate(rows):
         if not at or row.kind != rows[at - 1].kind:
             lines.append(r"\midrule")
-        lines.append(_latex_row(_latex(row.title), map(_latex_cell, row.scores, row.verdicts)))
+        name = _latex(row.title)
+        if len(row.title) > _LATEX_WIDTH:
+            name = r"\raggedright{}" + name.replace(r"\_", r"\_\allowbreak{}")
+        lines.append(_latex_row(name, map(_latex_cell, row.scores, row.verdicts)))
     lines.append(_latex_row("episodes", (str(run.episodes) for run in runs)))
     scores = [score for row in rows for score in row.scores if score]
     caption = []
@@ -432,21 +437,19 @@ def as_latex(comparison: Comparison) -> str:
             rf"$\uparrow$ is better and $\downarrow$ is worse than {_latex(runs[0].label)}, "
             r"at 5\% after Holm's correction."
         )
-    return "\n".join(
-        [
-            r"% Needs \usepackage{booktabs}",
-            *(f"% {printable(warning)}" for warning in comparison.warnings),
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{' '.join(caption)}}}",
-            rf"\begin{{tabular}}{{l{'r' * len(runs)}}}",
-            r"\toprule",
-            *lines,
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-    )
+    first = r"p{0.4\linewidth}" if any(len(row.title) > _LATEX_WIDTH for row in rows) else "l"
+    columns, title = first + "r" * len(runs), rf"\caption{{{' '.join(caption)}}}"
+    if len(rows) > _LATEX_PAGE:
+        packages = "booktabs,longtable"
+        start = [rf"\begin{{longtable}}{{{columns}}}", rf"{title} \\"]
+        end = [r"\end{longtable}"]
+    else:
+        packages = "booktabs"
+        start = [r"\begin{table}", r"\centering", title, rf"\begin{{tabular}}{{{columns}}}"]
+        end = [r"\end{tabular}", r"\end{table}"]
+    comments = [rf"Needs \usepackage{{{packages}}}", *map(printable, comparison.warnings)]
+    body = [*start, r"\toprule", *lines, r"\bottomrule", *end]
+    return "\n".join([*(f"% {comment}" for comment in comments), *body])
 
 
 def _latex_row(name: str, cells: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from scipy import stats
 from roboeval import compare, rollout
 from roboeval.analysis.report.page import grid_rows
 from roboeval.analysis.stratified import Strata, Stratum
+from roboeval.analysis.tables import as_latex
 from roboeval.store.score import wilson_interval
 from tests.analysis.samples import outcomes, run_of, suite_of
 from tests.support import ASSETS, ECHO, SEEK_GOAL, edit_json, legacy_run, write_onnx
@@ -149,6 +150,13 @@ def test_latex_keeps_a_label_as_text(cli):
     table = cli("compare", *paths, "--latex").out
     assert r" & a\_b \& \textbackslash{}input\{x\} 5\% & {[}c{]}\textasciitilde{} \\" in table
     assert "score & $R = 1.50$ & $R = 1.50$" in table
+
+
+def test_a_long_table_breaks_over_pages_and_wraps_its_names():
+    run = suite_of({f"pick_up_the_black_bowl_from_plate_{at}": [True] for at in range(90)})
+    table = as_latex(compare(run, run))
+    assert r"\begin{longtable}{p{0.4\linewidth}rr}" in table
+    assert table.count(r"plate\_\allowbreak{}") == 90
 
 
 def test_runs_picked_by_name_are_compared_on_the_tasks_they_share(cli):
