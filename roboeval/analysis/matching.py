@@ -16,7 +16,7 @@ from roboeval.analysis.tasks import task_episodes
 from roboeval.errors import listed
 from roboeval.store.episode import Episode
 from roboeval.store.run import Run
-from roboeval.store.score import design_effect, distinct, tasks_per_start
+from roboeval.store.score import design_effect, distinct, tasks_per_start, unseen_effect
 
 _Partners = list[tuple[Episode, Episode]]
 
@@ -177,6 +177,9 @@ class SuiteMatch:
             self.design_effect(metric),
             self.tasks.values(),
         )
+        if metric == "success":
+            sides = ([each.with_repeats[at] for each in tasks] for at in (0, 1))
+            effect = max(effect, min(map(unseen_effect, sides)))
         whole = [len(tasks) * min(len(each.with_repeats[at]) for each in tasks) for at in (0, 1)]
         fewest = min(len(each.a) for each in tasks), min(len(each.b) for each in tasks)
         independent = [max(int(len(tasks) * count / effect), 1) for count in fewest]

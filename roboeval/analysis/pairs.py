@@ -210,7 +210,7 @@ class _PairTest:
             return _MarginAnswer(within)
         needed = found.episodes_needed()
         if needed and isinstance(self.match, SuiteMatch):
-            needed = math.ceil(needed * self.match.design_effect(self._metric))
+            needed = math.ceil(needed * len(samples[0].a) / len(samples[-1].a))
         more_than_now = math.ceil(1.25 * min(len(self.match.a), len(self.match.b)))
         return _MarginAnswer(episodes_needed=needed and max(needed, more_than_now))
 

@@ -114,17 +114,28 @@ def tasks_per_start(episodes: Sequence[Episode]) -> float:
     return sum(count**2 for count in starts.values()) / len(episodes)
 
 
+def unseen_effect(tasks: Sequence[Sequence[Episode]]) -> float:
+    """The design effect to assume where too few outcomes vary to show that tasks are unlike.
+
+    A start that defeats every task is missing from many a sample of few seeds.
+    """
+    alike = tasks_per_start([episode for own in tasks for episode in own])
+    wins = [sum(bool(episode.success) for episode in own) for own in tasks]
+    varying = sum(min(count, len(own) - count) for count, own in zip(wins, tasks, strict=True))
+    return alike if varying < alike else 1.0
+
+
 def _widening(tasks: Sequence[Sequence[Episode]]) -> float:
     """How many times the variance that Wilson's interval assumes the mean of these tasks has."""
     if len(tasks) == 1:
         return 1.0
     effect = design_effect([(e.seed, bool(e.success)) for e in own] for own in tasks)
     if effect is None:
-        return tasks_per_start([episode for own in tasks for episode in own])
+        return unseen_effect(tasks)
     # Wilson's variance includes the spread between the tasks' rates, which is no noise.
     rates = [fmean(bool(episode.success) for episode in own) for own in tasks]
     within = fmean(rate * (1 - rate) for rate in rates) / (fmean(rates) * (1 - fmean(rates)))
-    return max(effect * within, 1.0)
+    return max(effect * within, unseen_effect(tasks))
 
 
 def wilson_interval(rate: float, count: float) -> tuple[float, float]:

@@ -149,7 +149,7 @@ def test_copies_that_go_with_the_outcome_do_not_decide_a_race():
     assert dropped <= 0.05 * TRIALS
 
 
-SUITE_TRIALS = int(os.environ.get("VERDICT_TRIALS", 60))
+SUITE_TRIALS = int(os.environ.get("VERDICT_TRIALS", 40))
 RATES = np.array([0.12, 0.3, 0.55, 0.8, 0.95, 1])
 """Tasks of very different difficulty."""
 
@@ -214,7 +214,9 @@ SUITES = {
     "identical tasks' rewards": paraphrases(1, 10, draw=bell),
     "similar tasks": paraphrases(0.7, 10),
     "similar tasks' rewards": paraphrases(0.7, 10, draw=bell),
+    "similar tasks near 100%": paraphrases(0.7, 10, draw=successes(0.98)),
     "slightly similar tasks": paraphrases(0.4, 10),
+    "slightly similar tasks' rewards": paraphrases(0.4, 10, draw=bell),
 }
 
 
