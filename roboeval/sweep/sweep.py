@@ -80,9 +80,10 @@ class Sweep:
         return cells
 
     def run(self, cell: Cell, episodes: int, raced: bool = False) -> bool:
-        """Put the cell's first `episodes` in `runs`. False if it couldn't be run."""
+        """Put the cell's first `episodes` of each task in `runs`. False if it couldn't be run."""
         with self.carrying_on(cell.request.source, cell.label):
-            if cell not in self._stored or len(self._stored[cell].episodes) < episodes:
+            stored = self._stored.get(cell)
+            if stored is None or len(stored.episodes) < episodes * max(len(stored.tasks), 1):
                 self._stored[cell] = cell.run(self._workers, episodes, raced)
             self.runs[cell] = first_episodes(self._stored[cell], episodes)
             return True
