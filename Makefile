@@ -15,12 +15,12 @@ demo: setup
 test: setup
 	$(VENV)/bin/pytest -n auto -m "not slow"
 
-test-extras: test-suites .venv-openpi
+test-extras: test-suites
 	$(VENV)/bin/pytest -n auto -m slow
 	$(VENV)/bin/pytest tests/policy/test_remote.py
 
 # The suites, LeRobot and other packages' environments, on the oldest MuJoCo. None may be skipped.
-test-suites: $(SUITES)
+test-suites: $(SUITES) .venv-openpi
 	$(SUITES)/bin/pytest --no-skips -n auto tests/sim tests/policy/test_lerobot.py \
 	    tests/engine/test_episodes.py tests/engine/test_scores.py tests/engine/test_video.py \
 	    tests/cli/test_rollout.py \

@@ -15,4 +15,6 @@ policy:
       dtype: uint8
       layout: hwc
     observation/wrist_image: {<<: *frame, camera: robot0_eye_in_hand}
-    observation/state: {state: agent_pos}
+    observation/state:
+      state: [robot0_eef_pos, robot0_eef_axis_angle, robot0_gripper_qpos]
+      dtype: float64

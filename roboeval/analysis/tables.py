@@ -40,11 +40,15 @@ class ScoreRow(NamedTuple):
     name: str
     scores: list[PartScore | RunResult | None]
     verdicts: list[TaskPair | None]
+    shared_only: bool = False
+    """Whether a group or suite may lack tasks, for counting only those that every run has."""
 
     @property
     def title(self) -> str:
         """Its name in a table."""
-        return f"{self.kind} {self.name}" if self.kind in ("group", "suite") else self.name
+        if self.kind not in ("group", "suite"):
+            return self.name
+        return f"{self.kind} {self.name}" + (" (shared tasks)" if self.shared_only else "")
 
 
 def score_rows(comparison: Comparison) -> list[ScoreRow]:
@@ -62,9 +66,12 @@ def score_rows(comparison: Comparison) -> list[ScoreRow]:
         for name in names
     ]
     none: list[TaskPair | None] = [None] * len(runs)
-    rows += [ScoreRow("group", n, [run.groups[n] for run in runs], none) for n in runs[0].groups]
-    rows += [ScoreRow("suite", n, [run.suites[n] for run in runs], none) for n in runs[0].suites]
-    if _same_tasks(runs):
+    differ = not _same_tasks(runs)
+    for name in runs[0].groups:
+        rows.append(ScoreRow("group", name, [run.groups[name] for run in runs], none, differ))
+    for name in runs[0].suites:
+        rows.append(ScoreRow("suite", name, [run.suites[name] for run in runs], none, differ))
+    if not differ:
         return [*rows, ScoreRow("all", "all tasks", list(runs), [None, *pairs])]
     if runs[0].shared:
         # A pair that shares more tasks than all runs do has its verdict on other scores.
@@ -356,6 +363,7 @@ def _csv_score_row(row: ScoreRow, comparison: Comparison) -> dict[str, Any]:
         own = {key: getattr(score, key, None) for key in keys}
         interval = score and score.success_ci95
         own["success_ci95_low"], own["success_ci95_high"] = interval or (None, None)
+        own["incomplete"] = comparison.runs[at].incomplete
         if at:
             own |= _csv_verdict(verdict)
             if comparison.margin is not None:
@@ -432,6 +440,7 @@ def as_latex(comparison: Comparison) -> str:
         caption.append("$R$ is the mean reward.")
     if len(runs[0].tasks) > 1:
         caption.append("The score of several tasks is the mean over them.")
+    caption += [f"The run of {_latex(run.label)} is incomplete." for run in runs if run.incomplete]
     if any(each and each.verdict in _MARKS for row in rows for each in row.verdicts):
         caption.append(
             rf"$\uparrow$ is better and $\downarrow$ is worse than {_latex(runs[0].label)}, "

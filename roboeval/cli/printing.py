@@ -265,7 +265,7 @@ def _list_row(run: Run) -> dict[str, str]:
     rule = " (final)" if config.get("success_rule") == "final" else ""
     return {
         "checkpoint": run.label,
-        "task": run.manifest.task if run.manifest else "-",
+        "task": _scored_on(run),
         "episodes": str(done) if done == planned else f"{done} of {planned}",
         "success": "-" if run.success_rate is None else f"{run.success_rate:.1%}{rule}",
         "control rate": f"{1000 / step_ms:.0f} Hz" if step_ms else "-",
@@ -274,6 +274,17 @@ def _list_row(run: Run) -> dict[str, str]:
         "size": size_text(size_of(run)),
         "folder": short_path(run.path),
     }
+
+
+def _scored_on(run: Run) -> str:
+    """The environment or the suites, with the count of tasks if the score lacks some of theirs."""
+    if (manifest := run.manifest) is None:
+        return "-"
+    if manifest.is_suite and len(run.tasks) < len(manifest.tasks):
+        return f"{manifest.task} ({len(run.tasks)} of {counted(len(manifest.tasks), 'task')})"
+    if manifest.config.get("task"):
+        return f"{manifest.task} ({counted(len(manifest.tasks), 'task')})"
+    return manifest.task
 
 
 def describe_checkpoint(facts: dict[str, Any]) -> str:

@@ -355,5 +355,9 @@ def _significant_differences(comparison: Comparison) -> list[str]:
     if pair.verdict == "undecided" or (
         pair.metric != "success" and abs(pair.difference) < negligible
     ):
-        return []
+        return [  # A loss in one task can hide behind a gain in another.
+            f"Their episodes differ significantly in success on {name} (p = {task.p_adjusted:.2g})."
+            for name, task in pair.tasks.items()
+            if task.metric == "success" and task.verdict != "undecided"
+        ]
     return [f"Their episodes differ significantly in {pair.metric} (p = {pair.p_value:.2g})."]

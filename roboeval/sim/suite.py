@@ -36,6 +36,7 @@ class Benchmark:
         check: Raises an EnvError if the package or its assets are missing, and returns warnings
             about versions that change the tasks.
         same_spec: Whether all its tasks have one `EnvSpec`, so that trying one is enough.
+        stored_starts: Whether its episodes begin from stored starts, which a seed doesn't choose.
     """
 
     protocols: tuple[str, ...]
@@ -43,6 +44,7 @@ class Benchmark:
     make_env: Callable[..., Env]
     check: Callable[[], list[str]]
     same_spec: bool
+    stored_starts: bool = False
 
 
 class BuiltInSuite(NamedTuple):
@@ -64,6 +66,8 @@ SUITES = {
     "robosuite": BuiltInSuite("robosuite", 4, "Lift, Can, Square and Stack, for a Panda arm"),
 }
 BENCHMARKS = tuple(dict.fromkeys(each.benchmark for each in SUITES.values()))
+_NAMING_A_TASK = ("suite", "task", "protocol")
+"""The `env_kwargs` by which a built-in task says which it is."""
 
 
 def benchmark_of(env: str) -> Benchmark | None:
@@ -82,7 +86,14 @@ def plain_task(config: RolloutConfig, trained_for: str | None = None) -> Task:
             "a Gymnasium id or file.py:Class), or --suite."
         )
     name = re.split(r"[/\\]", env)[-1] if names_a_file(env) else env
-    return Task(name=name, env=env, env_kwargs=config.env_kwargs)
+    task = Task(name=name, env=env, env_kwargs=config.env_kwargs)
+    _check_starts(task, "Give --suite and --task in place of --env.")
+    return task
+
+
+def _check_starts(task: Task, fix: str) -> None:
+    if task.starts is None and (benchmark := benchmark_of(task.env)) and benchmark.stored_starts:
+        raise ConfigError(f"Every episode of {task.name} would take the first stored start. {fix}")
 
 
 def chosen_tasks(config: RolloutConfig) -> tuple[Task, ...]:
@@ -102,6 +113,14 @@ def chosen_tasks(config: RolloutConfig) -> tuple[Task, ...]:
 
 def with_arguments(tasks: Sequence[Task], env_kwargs: Mapping[str, object]) -> tuple[Task, ...]:
     """The tasks with a run's `env_kwargs` laid over their own."""
+    for task in tasks:
+        own = task.env_kwargs if task.protocol else {}
+        for key in _NAMING_A_TASK:
+            if key in own and env_kwargs.get(key, own[key]) != own[key]:
+                raise ConfigError(
+                    f"env_kwargs.{key} would run another task under the name {task.name}. "
+                    f"Drop it, and give --{key}."
+                )
     return tuple(
         task.model_copy(update={"env_kwargs": merged(task.env_kwargs, env_kwargs)})
         for task in tasks
@@ -138,6 +157,7 @@ def _read_suite(path: Path) -> list[Task]:
         fields = entry.model_dump()
         fields["env"] = anchored(entry.env, path.parent)
         tasks.append(Task(name=name, suite=path.stem, index=index, **fields))
+        _check_starts(tasks[-1], f"In {path}, give it the `starts` that `roboeval suites` shows.")
     if len(tasks) < len(data["tasks"]):
         raise ConfigError(f"{path} has two tasks whose names read the same. Rename one.")
     return tasks

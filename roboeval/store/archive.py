@@ -21,7 +21,7 @@ from typing import IO
 from roboeval.errors import DamagedArchiveError, RunFolderError, first_line
 from roboeval.store import layout
 from roboeval.store.files import DAMAGE, is_plain, open_archive, sha256_of
-from roboeval.store.foreign import EVAL_INFO
+from roboeval.store.foreign import DESCRIPTIONS, EVAL_INFO
 from roboeval.store.layout import LOCK, writing_all
 from roboeval.store.manifest import read_manifest
 from roboeval.store.run import Run, load_runs
@@ -119,8 +119,9 @@ def _named_folders(runs: Sequence[Run], out: Path, remove: bool) -> dict[str, Pa
 
 def _check_only_results(folder: Path) -> None:
     """With no run.json, a stray summary can make any folder look like a run."""
+    usual = layout.SUMMARY, EVAL_INFO, DESCRIPTIONS, "videos", "report.html", ".DS_Store"
     for path in sorted(folder.iterdir()):
-        results = path.name in (layout.SUMMARY, EVAL_INFO, "videos", "report.html", ".DS_Store")
+        results = path.name in usual
         if not (results or path.suffix == ".mp4" or layout.EPISODE_FOLDER.fullmatch(path.name)):
             raise RunFolderError(
                 f"{folder} holds more than results, such as {path.name}. Archive it without "

@@ -124,7 +124,13 @@ class Fingerprint:
             return f"the tasks were {listed(self.parts.get(key, [self.parts['env']]))}"
         if key.startswith(f"{TASKS}."):
             name, _, field = key.removeprefix(f"{TASKS}.").rpartition(".")
-            return f"the {_TASK_PARTS.get(field, field)} of the task {name}"
+            part = _TASK_PARTS.get(field, field)
+            if not (protocol := self.parts.get(f"{TASKS}.{name}.protocol")):
+                return f"the {part} of the task {name}"
+            # Built-in tasks change together, so their words are the same and can be said once.
+            if field == "protocol":
+                return f"the protocol was {protocol['name']}"
+            return f"the {part} of the tasks"
         if key.startswith("policy."):
             return f"the policy's spec ({key})"
         return f"{key} was {self.parts.get(key)}"

@@ -14,7 +14,7 @@ from roboeval.store.files import Record, parse_record, read_json
 from roboeval.store.summary import TimingSummary
 
 EVAL_INFO = "eval_info.json"
-_DESCRIPTIONS = "task_descriptions.json"
+DESCRIPTIONS = "task_descriptions.json"
 
 
 class Totals(Record):
@@ -146,7 +146,7 @@ def eval_info_episodes(data: Any, file: Traversable) -> tuple[Episode, ...]:
 
 def _instructions_beside(file: Traversable) -> dict[str, str]:
     """Each task's instruction by `group_id`, if LeRobot wrote them beside its results."""
-    beside: Traversable = file.parent / _DESCRIPTIONS  # type: ignore[attr-defined]
+    beside: Traversable = file.parent / DESCRIPTIONS  # type: ignore[attr-defined]
     found = read_json(beside) if file.name == EVAL_INFO and beside.is_file() else None
     if not isinstance(found, dict):
         return {}

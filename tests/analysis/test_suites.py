@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from roboeval import compare, rollout
+from roboeval import compare, load_run, rollout
 from roboeval.analysis.report.page import grid_rows
 from roboeval.analysis.stratified import Strata, Stratum
-from roboeval.analysis.tables import as_latex
+from roboeval.analysis.tables import as_csv, as_latex
+from roboeval.export.parity import _significant_differences
 from roboeval.store.score import wilson_interval
 from tests.analysis.samples import outcomes, run_of, suite_of
 from tests.support import ASSETS, ECHO, SEEK_GOAL, edit_json, legacy_run, write_onnx
@@ -115,6 +116,7 @@ def test_a_task_that_broke_comes_first_and_fails_the_gate_behind_an_equal_score(
     pair = found.pairs[0]
     assert (pair.difference, pair.verdict, found.regressed) == (0, "undecided", True)
     assert list(pair.tasks) == ["t2", "t1", "t3", "t0"]
+    assert "in success on t2" in _significant_differences(found)[0]
     assert pair.tasks["t2"].p_adjusted == pytest.approx(4 * 2 / 2**20)
     assert (pair.tasks["t0"].verdict, pair.tasks["t1"].only_a_succeeds) == ("b_better", [19])
 
@@ -123,6 +125,16 @@ def test_an_interrupted_suite_gets_no_verdict():
     a, b = suite_of([outcomes(20, 20)] * 2), suite_of([outcomes(0, 20), [False]], gap="gone")
     pair = compare(a, b).pairs[0]
     assert {each.verdict for each in (pair, *pair.tasks.values())} == {"undecided"}
+
+
+def test_tables_say_that_a_run_is_incomplete_and_a_suite_is_not_whole():
+    whole = suite_of({"s/0": [True], "s/1": [False]})
+    found = compare(whole, suite_of({"s/0": [True]}, gap="gone"))
+    row = next(csv.DictReader(io.StringIO(as_csv(found))))
+    assert [cell for key, cell in row.items() if key.endswith(".incomplete")] == ["", "gone"]
+    assert "suite s (shared tasks) & 100.0" in as_latex(found)
+    assert f"The run of {found.runs[1].label} is incomplete.}}" in as_latex(found)
+    assert "suite s & 50.0" in as_latex(compare(whole, whole))
 
 
 def test_every_format_has_tasks_as_rows_and_runs_as_columns(cli):
@@ -211,6 +223,12 @@ def test_lerobots_tasks_line_up_with_ours_only_where_the_file_allows():
         lambda data: [task.update(protocol=protocol) for task in data["tasks"].values()],
     )
     assert (shared(by_index), shared(by_text), shared(other_text)) == (["far"], ["right"], [])
+
+
+def test_lerobots_instructions_are_archived_with_its_results(cli):
+    eval_info("theirs", {("easy", 0): [True]}, {"easy_0": "go right"})
+    assert cli("archive", "theirs", "-o", "a.zip", "--remove").code == 0
+    assert load_run("a.zip").episodes[0].instruction == "go right"
 
 
 def test_seeds_that_repeat_without_a_task_all_count():

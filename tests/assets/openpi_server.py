@@ -7,10 +7,19 @@ from openpi_client import msgpack_numpy
 from websockets.sync.server import serve
 
 
+def answer_libero(seen, call):
+    """Ten actions, as openpi's LIBERO policies give. The message is kept in the working folder."""
+    np.savez(f"call{call}.npz", **seen)
+    return {"actions": np.random.default_rng(call).uniform(-1, 1, (10, 7))}
+
+
 def answer(connection):
     connection.send(msgpack_numpy.packb({"robot": "test"}))
     for call, message in enumerate(connection):
         seen = msgpack_numpy.unpackb(message)
+        if "observation/image" in seen:
+            connection.send(msgpack_numpy.packb(answer_libero(seen, call)))
+            continue
         image = seen["images"]["cam_high"]
         assert (image.shape, image.dtype) == ((3, 224, 224), np.uint8)
         if seen["prompt"] == "fail":

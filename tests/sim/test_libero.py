@@ -6,6 +6,7 @@ import importlib.util
 import os
 import pickle
 import shutil
+import subprocess
 import weakref
 import zipfile
 from contextlib import closing
@@ -15,7 +16,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from roboeval import load_run, rollout
+from roboeval import compare, load_run, rollout
 from roboeval.config.env import Perturbation
 from roboeval.errors import ConfigError, EnvError
 from roboeval.sim.adapters import libero
@@ -26,9 +27,13 @@ from roboeval.sim.perturb import check_perturbation, perturbed
 from roboeval.sim.suite import SUITES, load_suite
 from tests.assets.arm_scripts import drawing, pick_and_place
 from tests.support import (
+    ASSETS,
+    CONFIGS,
     ROOT,
     Scripted,
     actions,
+    edit_json,
+    openpi_python,
     python,
     read_video,
     trajectory,
@@ -207,6 +212,74 @@ def test_openpis_first_episode_is_bit_identical_even_as_a_stove_goes_out(config)
         model = weakref.ref(env.simulation.model)
     gc.collect()
     assert model() is None  # While `env` itself is still held.
+
+
+def test_the_shipped_config_sends_what_openpis_libero_example_sends(config):
+    from robosuite.utils.transform_utils import quat2axisangle
+
+    command = [openpi_python(), ASSETS / "openpi_server.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            url = f"ws://127.0.0.1:{int(server.stdout.readline())}"
+            options = {"task": 2, "episodes": 1, "max_steps": 7, "no_video": True}
+            run = rollout(url, config=CONFIGS / "openpi_libero.yaml", **options)
+        finally:
+            server.kill()
+    chunks = [np.random.default_rng(call).uniform(-1, 1, (10, 7)) for call in range(2)]
+    assert np.array_equal(actions(run), [*chunks[0][:5], *chunks[1][:2]])
+    assert (run.manifest.config["protocol"], run.episodes[0].seed) == ("openpi", 7)
+
+    suite = own_suite("libero_spatial")
+    with gl.keeping_context():
+        own = libero.import_libero().OffScreenRenderEnv(
+            bddl_file_name=suite.get_task_bddl_file_path(2), camera_widths=256, camera_heights=256
+        )
+        own.seed(7)
+        own.reset()
+        own.set_init_state(suite.get_task_init_states(2)[0])
+        observations = []
+        for moves in ([[0] * 6 + [-1]] * 10, chunks[0][:5]):
+            with drawing(own, False):
+                for action in moves[:-1]:
+                    own.step(action)
+            observations.append(own.step(moves[-1])[0])
+        own.close()
+
+    cameras = {"observation/image": "agentview", "observation/wrist_image": "robot0_eye_in_hand"}
+    turned = [[o[f"{name}_image"][::-1, ::-1] for name in cameras.values()] for o in observations]
+    np.save("frames.npy", turned)
+    resize = "import numpy as np; from openpi_client.image_tools import resize_with_pad as r;"
+    resize += "np.save('frames.npy', r(np.load('frames.npy'), 224, 224))"
+    subprocess.run([openpi_python(), "-c", resize], check=True)
+    for call, (seen, frames) in enumerate(zip(observations, np.load("frames.npy"), strict=True)):
+        turn = quat2axisangle(seen["robot0_eef_quat"])
+        state = np.concatenate([seen["robot0_eef_pos"], turn, seen["robot0_gripper_qpos"]])
+        expected = dict(zip(cameras, frames, strict=True))
+        expected |= {"observation/state": state, "prompt": suite.get_task(2).language}
+        with np.load(f"call{call}.npz") as sent:
+            assert set(sent) == set(expected)
+            for key, value in expected.items():
+                np.testing.assert_array_equal(sent[key], value, key, strict=True)
+
+
+def test_another_protocol_or_mujoco_is_named_by_compare_and_not_resumed(config, refused):
+    graph = "(float[N, 7] x) => (float[N, 7] actions) { actions = Identity(x) }"
+    policy = write_onnx("step1.onnx", graph, {"inputs": {"x": {"state": "robot0_joint_vel"}}})
+    options = {"suite": "libero_goal", "task": 7, "episodes": 1, "max_steps": 1, "no_video": True}
+    a, b = (rollout(policy, protocol=name, out=name, **options).path for name in libero.PROTOCOLS)
+    edit_json(b / "run.json", lambda data: data["provenance"]["packages"].update(mujoco="3.9.9"))
+    found = compare(a, b)
+    assert found.differences["protocol"] == ["lerobot", "openpi"]
+    said = " ".join(found.warnings)
+    assert "weren't scored on the same task (protocol" in said
+    assert f"different versions of MuJoCo ({mujoco.__version__}, 3.9.9)" in said
+    assert "the protocol was lerobot" in refused("rollout", "--resume", a, "--protocol=openpi")
+
+
+def test_arguments_do_not_swap_the_task_behind_a_name(refused, seeker):
+    for key, value in (("task", "turn_on_the_stove"), ("protocol", "openpi")):
+        write_yaml("c.yaml", suite="libero_goal", env_kwargs={key: value})
+        assert f"give --{key}" in refused("rollout", "--ckpt", seeker, "--config=c.yaml")
 
 
 def test_a_lerobot_checkpoint_acts_as_in_lerobot_eval(config, caplog):

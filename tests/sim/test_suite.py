@@ -203,6 +203,29 @@ def test_a_sweep_and_a_race_take_episodes_for_each_task(cli, suite):
     assert [(len(run.episodes), run.score.successes) for run in runs] == [(30, 0), (30, 25)]
 
 
+def test_a_race_runs_every_round_however_many_tasks(cli, suite):
+    for name in ("step1", "step2"):
+        write_onnx(f"runs/x/{name}.onnx", ECHO, SEEK_GOAL)
+    result = cli("sweep", "runs/x", "--suite", suite, "--race", "--round-size=2", "--episodes=6")
+    assert "Still tied at the budget: step1, step2, after 36 episodes" in result.out
+
+
+def test_list_says_when_a_score_is_of_some_tasks_only(cli, seeker, suite):
+    rollout(seeker, suite=suite, task="left", episodes=1, out="picked")
+    assert "sides (1 task)" in cli("list", "picked").out
+    cut = rollout(seeker, suite=suite, episodes=1, out="cut")
+    shutil.rmtree(cut.path / "ep02")
+    assert "sides (2 of 3 tasks)" in cli("list", "cut").out
+
+
+def test_libero_is_not_run_from_one_stored_start_over_and_over(refused, seeker):
+    task = {"env": "libero", "env_kwargs": {"suite": "libero_goal", "task": "turn_on_the_stove"}}
+    write_yaml("s.yaml", tasks={"stove": task})
+    assert "give it the `starts`" in refused("rollout", "--ckpt", seeker, "--suite=s.yaml")
+    write_yaml("c.yaml", **task)
+    assert "Give --suite and --task" in refused("rollout", "--ckpt", seeker, "--config=c.yaml")
+
+
 def test_suites_lists_the_built_in_ones_and_a_files_tasks(cli, suite):
     assert "libero_90" in cli("suites").out
     assert "go right" in cli("suites", suite).out

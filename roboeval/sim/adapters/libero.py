@@ -344,4 +344,6 @@ def _check() -> list[str]:
     return warnings
 
 
-BENCHMARK = Benchmark(tuple(PROTOCOLS), _tasks, LiberoEnv, _check, same_spec=True)
+BENCHMARK = Benchmark(
+    tuple(PROTOCOLS), _tasks, LiberoEnv, _check, same_spec=True, stored_starts=True
+)
