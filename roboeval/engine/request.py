@@ -27,7 +27,7 @@ from roboeval.engine.progress import collected_warnings
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
 from roboeval.policy.lookup import file_to_run, find_checkpoint
-from roboeval.sim.suite import check_episodes, chosen_tasks, first_seed, with_arguments
+from roboeval.sim.suite import as_installed, check_episodes, chosen_tasks, first_seed, with_arguments
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import Manifest, read_manifest
@@ -153,7 +153,7 @@ def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tup
         asked = asked | {"latency_ms": stored["latency_ms"]}
     config = laid_over(merged(stored, left_behind), asked)
     keeps_tasks = manifest.is_suite and not {"suite", "task", "protocol", "env"} & asked.keys()
-    tasks = stored_tasks(manifest, folder) if keeps_tasks else ()
+    tasks = as_installed(stored_tasks(manifest, folder)) if keeps_tasks else ()
     envs = [task.env for task in tasks] or [config.get("env") or ""]
     code = dict.fromkeys([config["ckpt"], *envs, config["policy"]["factory"]])
     say("resuming, which loads %s", ", ".join(filter(None, code)))

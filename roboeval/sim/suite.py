@@ -127,6 +127,16 @@ def with_arguments(tasks: Sequence[Task], env_kwargs: Mapping[str, object]) -> t
     )
 
 
+def as_installed(tasks: Sequence[Task]) -> tuple[Task, ...]:
+    """A stored run's tasks, with the hash that today's files and packages give the built-in."""
+    suites = {(task.suite, task.protocol.name) for task in tasks if task.suite and task.protocol}
+    today = {(t.suite, t.index): t.source_hash for each in suites for t in load_suite(*each)}
+    return tuple(
+        task.model_copy(update={"source_hash": today.get((task.suite, task.index))})
+        for task in tasks
+    )
+
+
 def load_suite(name: str, protocol: str | None = None) -> Sequence[Task]:
     """All the tasks of a built-in suite, or of a suite's file."""
     if name in SUITES:

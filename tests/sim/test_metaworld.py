@@ -220,6 +220,14 @@ def test_other_versions_are_named_and_change_the_source_hash(cli, monkeypatch):
 
 
 @needs_metaworld
+def test_a_run_is_not_resumed_on_another_mujoco(refused, monkeypatch):
+    run = rollout(EXPERT, episodes=1, max_steps=2, **TWO_TASKS)
+    monkeypatch.setattr(mujoco, "__version__", "3.8.1")
+    message = refused("rollout", "--resume", run.path, "--episodes=2")
+    assert message.count("the files or package versions of the tasks") == 1
+
+
+@needs_metaworld
 def test_versions_that_crash_are_refused_before_any_work(refused, monkeypatch):
     def as_300_on_mujoco_4(env):
         np.zeros(12)[:] = np.zeros(11)
