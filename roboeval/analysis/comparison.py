@@ -130,7 +130,8 @@ def compare_runs(
         _result(run, label, stages, success_reward, parts)
         for run, label in zip(runs, labels, strict=True)
     ]
-    pairs, pairing_warnings = judge(runs, labels, margin)
+    suites = parts.suites if len(parts.suites) > 1 else None
+    pairs, pairing_warnings = judge(runs, labels, margin, suites)
     differences = differences_between(runs)
     warnings = [
         *success_warnings,

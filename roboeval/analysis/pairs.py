@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,21 +23,28 @@ NO_SHARED_TASK = "the runs share no task"
 
 
 def judge(
-    runs: Sequence[Run], labels: Sequence[str], margin: float | None = None
+    runs: Sequence[Run],
+    labels: Sequence[str],
+    margin: float | None = None,
+    suites: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[list[Pair], list[str]]:
     """The first of some aligned runs against each of the others, and what limits those verdicts.
 
-    Holm's correction is made over the pairs, and apart from that over all their tasks.
+    Holm's correction is made over the pairs, and apart from that over their tasks and their suites.
 
     Args:
         margin: in points of success, or in percent of the first run's mean reward.
+        suites: the tasks of each suite that gets a verdict of its own.
     """
     tests = [_PairTest(runs[0], later, ALPHA / (len(runs) - 1)) for later in runs[1:]]
     pairs, warnings = [], []
-    for test, p_adjusted, tasks, label in zip(
-        tests, _corrected(tests), _task_verdicts(tests), labels[1:], strict=True
+    by_task = _part_verdicts(tests, [{n: [n] for n in test.shared or ()} for test in tests])
+    by_suite = _part_verdicts(tests, [suites or {}] * len(tests))
+    for test, p_adjusted, tasks, own_suites, label in zip(
+        tests, _corrected(tests), by_task, by_suite, labels[1:], strict=True
     ):
-        pairs.append(test.outcome(labels[0], label, p_adjusted, margin, tasks))
+        pair = test.outcome(labels[0], label, p_adjusted, margin, tasks)
+        pairs.append(pair.model_copy(update={"suites": own_suites}))
         warnings += [f"{labels[0]} and {label}: {note}." for note in test.notes(labels[0], label)]
     return pairs, warnings
 
@@ -47,10 +54,12 @@ def _corrected(tests: Sequence[_PairTest]) -> list[float]:
     return statistics.holm([1.0 if p_value is None else p_value for p_value in p_values])
 
 
-def _task_verdicts(tests: Sequence[_PairTest]) -> list[dict[str, TaskPair]]:
-    """For each pair, the verdict on each task that it shares, the worst regressions first."""
-    names = [(at, name) for at, test in enumerate(tests) for name in test.shared or ()]
-    family = [tests[at].of_task(name, ALPHA / len(names)) for at, name in names]
+def _part_verdicts(
+    tests: Sequence[_PairTest], parts: Sequence[Mapping[str, Sequence[str]]]
+) -> list[dict[str, TaskPair]]:
+    """For each pair, the verdict on each of its named sets of tasks, the worst first."""
+    names = [(at, name) for at, own in enumerate(parts) for name in own]
+    family = [tests[at].of_tasks(parts[at][name], ALPHA / len(names)) for at, name in names]
     outcomes = [test.task_outcome(p) for test, p in zip(family, _corrected(family), strict=True)]
 
     def order(task: TaskPair) -> tuple[int, bool, float]:
@@ -95,9 +104,9 @@ class _PairTest:
     def _disjoint(self) -> bool:
         return self.shared == []
 
-    def of_task(self, name: str, alpha: float) -> _PairTest:
+    def of_tasks(self, names: Sequence[str], alpha: float) -> _PairTest:
         a, b = self._runs
-        return _PairTest(only(a, [name]), only(b, [name]), alpha)
+        return _PairTest(only(a, names), only(b, names), alpha)
 
     def notes(self, a: str, b: str) -> list[str]:
         if self._disjoint:

@@ -102,6 +102,8 @@ class Pair(TaskPair, _Labels):
     """Null where no run names its tasks."""
     tasks: dict[str, TaskPair] = Field(default_factory=dict)
     """The verdict on each of those, the worst regressions first."""
+    suites: dict[str, TaskPair] = Field(default_factory=dict)
+    """The verdict on each suite, where the runs have several."""
 
 
 class Comparison(Record):

@@ -70,7 +70,8 @@ def score_rows(comparison: Comparison) -> list[ScoreRow]:
     for name in runs[0].groups:
         rows.append(ScoreRow("group", name, [run.groups[name] for run in runs], none, differ))
     for name in runs[0].suites:
-        rows.append(ScoreRow("suite", name, [run.suites[name] for run in runs], none, differ))
+        verdicts = [None, *(pair.suites.get(name) for pair in pairs)]
+        rows.append(ScoreRow("suite", name, [run.suites[name] for run in runs], verdicts, differ))
     if not differ:
         return [*rows, ScoreRow("all", "all tasks", list(runs), [None, *pairs])]
     if runs[0].shared:

@@ -114,13 +114,14 @@ def suites_command(
     from pydantic_core import to_json
 
     from roboeval.cli.printing import describe_suites, describe_tasks
-    from roboeval.sim.suite import SUITES, load_suite
+    from roboeval.config.rollout import RolloutConfig
+    from roboeval.sim.suite import SUITES, chosen_tasks
 
     if name is None:
         listing = [{"name": name, **suite._asdict()} for name, suite in SUITES.items()]
         print(to_json(listing, indent=2).decode() if json else describe_suites(SUITES))
     else:
-        tasks = load_suite(name, protocol)
+        tasks = chosen_tasks(RolloutConfig(suite=(name,), protocol=protocol))
         facts = {"name": tasks[0].suite, "protocol": tasks[0].protocol, "tasks": tasks}
         print(to_json(facts, indent=2).decode() if json else describe_tasks(tasks))
 

@@ -107,7 +107,9 @@ def _plan_and_load(
             here = {"threads": threads, "device": "cpu" if config.ray else config.device}
             model = open_policy(request.source, config.model_copy(update=here))
             held.callback(model.close)
-    tasks = request.tasks or (plain_task(config, model.spec.env),)
+    if not (tasks := request.tasks):
+        tasks = (plain_task(config, model.spec.env),)
+        check_benchmarks(tasks, config.max_steps)
     named = [model.spec.factory, *model.spec.transforms.values(), *(task.env for task in tasks)]
     code = source_hashes(*named) | code
     _check_prompt(model, tasks)

@@ -27,7 +27,13 @@ from roboeval.engine.progress import collected_warnings
 from roboeval.errors import ConfigError, RunFolderError
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
 from roboeval.policy.lookup import file_to_run, find_checkpoint
-from roboeval.sim.suite import as_installed, check_episodes, chosen_tasks, first_seed, with_arguments
+from roboeval.sim.suite import (
+    as_installed,
+    check_episodes,
+    chosen_tasks,
+    first_seed,
+    with_arguments,
+)
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
 from roboeval.store.manifest import Manifest, read_manifest

@@ -65,6 +65,24 @@ def test_99_against_80_of_100_shows_though_no_one_task_does():
     assert {task.verdict for task in pair.tasks.values()} == {"undecided"}
 
 
+def test_each_of_several_suites_gets_a_corrected_verdict():
+    def run(failing):
+        names = [f"{suite}/{task}" for suite in ("near", "far") for task in range(5)]
+        wins = {name: np.ones(10, bool) for name in names}
+        for task in range(5):
+            wins[f"{failing}/{task}"][[2 * task, 2 * task + 1]] = False
+        return suite_of(wins)
+
+    comparison = compare(run("near"), run("far"))
+    pair = comparison.pairs[0]
+    assert pair.verdict == "undecided"
+    verdicts = {name: each.verdict for name, each in pair.suites.items()}
+    assert verdicts == {"far": "a_better", "near": "b_better"}
+    assert pair.suites["far"].p_adjusted == pytest.approx(2 * stats.binomtest(0, 10).pvalue)
+    rows = {row["name"]: row for row in csv.DictReader(io.StringIO(as_csv(comparison)))}
+    assert "a_better" in rows["far"].values()
+
+
 def test_ten_copies_of_a_task_are_no_more_evidence_than_one():
     a, b = outcomes(10, 10), outcomes(8, 10)
     found = compare(*(suite_of([each] * 10, same_starts=True) for each in (a, b)))
