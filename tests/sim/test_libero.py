@@ -289,12 +289,17 @@ def test_a_lerobot_checkpoint_acts_as_in_lerobot_eval(config, caplog):
 
     act = save_act(Path("act").absolute(), side=64, action_steps=2)
     environ = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "SAVE_ACTIONS": "a.npy"}
-    finished = python(*command(act, [WITH_A_DRAWER], 1, 5, 1, side=64)[1:], env=environ)
+    # It draws the size that it is told, whatever the checkpoint declares.
+    finished = python(*command(act, [WITH_A_DRAWER], 1, 5, 1, side=96)[1:], env=environ)
     assert finished.returncode == 0, finished.stderr
     options = {"task": WITH_A_DRAWER, "episodes": 1, "max_steps": 5, "no_video": True}
-    ours = actions(rollout(act, suite="libero_spatial", **options))
+    sizes = {f"observation.images.{camera}": {"size": "96x96"} for camera in ("image", "image2")}
+    ours = actions(rollout(act, suite="libero_spatial", policy={"inputs": sizes}, **options))
     assert np.abs(ours[0] - ours[2]).max() > 1e-4  # It does depend on what it sees.
     np.testing.assert_allclose(ours, np.load("a.npy")[:, 0], rtol=0, atol=1e-6)
+
+    as_declared = actions(rollout(act, suite="libero_spatial", **options | {"max_steps": 1}))
+    assert np.abs(as_declared[0] - ours[0]).max() > 1e-5
     assert "drawn at 64x64" in caplog.text
     assert "lerobot protocol's default is 360x360" in caplog.text
 
@@ -310,7 +315,8 @@ def test_a_first_run_writes_nothing_to_the_home_and_equals_a_batch(assets, confi
     policy = write_onnx("step1.onnx", graph, {"inputs": {"x": {"state": "robot0_joint_vel"}}})
     environ = {k: v for k, v in os.environ.items() if not k.startswith(("LIBERO", "XDG", "MPL"))}
     environ |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(ROOT)}
-    environ["MESA_SHADER_CACHE_DISABLE"] = "true"  # The driver's own business.
+    # Mesa and ONNX Runtime keep files of their own there, whatever the environment.
+    environ |= {"MESA_SHADER_CACHE_DISABLE": "true", "ORT_DISABLE_TELEMETRY": "1"}
     flags = f"--ckpt={policy} --suite=libero_goal --task=0 --episodes=2 --max-steps=6"
     flags += " --video-size=64x48 -o alone"
     finished = python("-m", "roboeval", "rollout", *flags.split(), env=environ)

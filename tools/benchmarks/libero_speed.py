@@ -3,7 +3,8 @@
     .venv-suites/bin/python -m tools.benchmarks.libero_speed
 
 Both tools run two whole episodes of each of two tasks, resets included, with two 256x256 frames, a
-model call every 10 steps and no video. `--physics` times the simulation alone.
+model call every 10 steps and no video. `--physics` times the simulation alone, and `--memory` sets
+a run of 90 tasks against one of 10.
 """
 
 from __future__ import annotations
@@ -132,16 +133,31 @@ def physics_alone(steps: int) -> None:
     print(f"largest difference in qpos between exact and fast, after {steps} steps: {gap:.1e}")
 
 
+def memory_by_tasks() -> None:
+    """Peak memory of 2 workers, with a short episode of each of libero_90's first tasks."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--ckpt={save_act(Path(folder), side=64)}", "--suite=libero_90", "--no-video"]
+        flags += ["--episodes=1", "--max-steps=2", "--workers=2"]
+        rows = [
+            [count, measure([*ROLLOUT, *flags, *(f"--task={n}" for n in range(count))]).peak_mb]
+            for count in (10, 90)
+        ]
+    print(tabulate(rows, ["tasks", "peak MB"], "github", floatfmt=".0f"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--steps", type=int, default=STEPS, help="of each episode")
     parser.add_argument("--processes", type=int, help="lerobot-eval's, in place of the pilot")
     parser.add_argument("--physics", action="store_true")
+    parser.add_argument("--memory", action="store_true")
     given = parser.parse_args()
     os.environ["MUJOCO_GL"] = "egl"
     if given.physics:
         physics_alone(given.steps)
+    elif given.memory:
+        memory_by_tasks()
     else:
         beside_lerobot_eval(given)
 
