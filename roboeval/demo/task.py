@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import mujoco
 import numpy as np
 
+from roboeval.sim.env import StepResult
 from roboeval.sim.mujoco.task import MujocoTask
 
 HOME = np.array([0.0, -2.0, 2.1, 0.0, 0.6, 0.0, 0.045] * 2)
@@ -30,6 +31,7 @@ class DemoTransfer(MujocoTask):
     xml = "scene.xml"
     control_hz = 50.0
     max_steps = 700
+    hold = "repeat"
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,6 +59,20 @@ class DemoTransfer(MujocoTask):
     def observe(self) -> Mapping[str, np.ndarray]:
         """The state `qpos`: the 14 actuated joints' positions."""
         return {"qpos": self.data.qpos[self._joints]}
+
+    def step(self, action: np.ndarray) -> StepResult:
+        """Simulate one control period, and stop half-way through the next substep.
+
+        That brings the contacts up to date at no cost. It is right only for a task that, like this
+        one, sets nothing but controls and reads no forces.
+        """
+        model, data = self.model, self.data
+        self.apply(action)
+        mujoco.mj_step2(model, data)
+        mujoco.mj_step(model, data, self._substeps - 1)
+        mujoco.mj_step1(model, data)
+        self.simulation.check_stable()
+        return StepResult(self.reward(), self.success(), self.terminated())
 
     def reward(self) -> float:
         """The stage that holds at this step, from 0 to 4."""

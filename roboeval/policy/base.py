@@ -105,15 +105,18 @@ class BatchAxes(NamedTuple):
 
     def to_model(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Batch-first arrays or tensors in the model's own layout."""
-        moved = {name: _moved(name, inputs[name], 0, axis) for name, axis in self.inputs.items()}
-        return {**inputs, **moved}
+        moved = dict(inputs)
+        for name, axis in self.inputs.items():
+            moved[name] = _moved(name, inputs[name], 0, axis)
+        return moved
 
     def from_model(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arrays or tensors with the batch first."""
-        return {
-            name: _moved(name, value, self.outputs[name], 0) if name in self.outputs else value
-            for name, value in outputs.items()
-        }
+        moved = dict(outputs)
+        for name, axis in self.outputs.items():
+            if name in outputs:
+                moved[name] = _moved(name, outputs[name], axis, 0)
+        return moved
 
 
 def batch_first(ports: Mapping[str, Port], axes: Mapping[str, int]) -> dict[str, Port]:

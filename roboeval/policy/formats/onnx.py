@@ -145,7 +145,9 @@ class OnnxModel(Model):
         self._copies.close()
 
     def _run(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
-        values = self._session.run(names, self._axes.to_model(inputs))
+        # `run` repeats the core's checks, which takes a fifth of a small model's call.
+        core = getattr(self._session, "_sess", self._session)
+        values = core.run(names, self._axes.to_model(inputs), None)
         return self._axes.from_model(dict(zip(names, values, strict=True)))
 
     def _read_spec(self, config: RolloutConfig) -> tuple[PolicySpec, BatchAxes]:

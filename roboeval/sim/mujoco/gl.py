@@ -34,10 +34,12 @@ class _Api:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+        self._functions: dict[str, Any] = {}
 
     def current(self) -> Handles | None:
         if context := self._call("eglGetCurrentContext"):
-            draw, read = (self._call("eglGetCurrentSurface", which) for which in (0x3059, 0x305A))
+            draw = self._call("eglGetCurrentSurface", 0x3059)
+            read = self._call("eglGetCurrentSurface", 0x305A)
             return self._call("eglGetCurrentDisplay"), draw, read, context
         return None
 
@@ -48,9 +50,11 @@ class _Api:
         self.bind((handles[0], None, None, None))
 
     def _call(self, name: str, *arguments: int | None) -> int | None:
-        function = getattr(self._library, name)
-        function.restype = ctypes.c_void_p
-        return function(*map(ctypes.c_void_p, arguments))  # type: ignore[no-any-return]
+        if name not in self._functions:
+            function = self._functions[name] = self._library[name]
+            function.restype = ctypes.c_void_p
+            function.argtypes = [ctypes.c_void_p] * len(arguments)
+        return self._functions[name](*arguments)  # type: ignore[no-any-return]
 
 
 class _Glx(_Api):
@@ -168,6 +172,11 @@ class Scope:
         self._depth = 0
         self._defaults: list[Any] = []
 
+    @property
+    def has_context(self) -> bool:
+        """Whether entering it makes a context current."""
+        return self._own is not None
+
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
@@ -175,7 +184,8 @@ class Scope:
             gc.disable()
             self._defaults = _default_to_ours()
             self._found = _current()
-            _switch(self._found, self._own or self._found)
+            if self._own:
+                _switch(self._found, self._own)
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
@@ -269,10 +279,12 @@ _MODULES_WITH_GLFW_CONTEXT: list[Any] = [
 
 
 def _default_to_ours() -> list[Any]:
-    modules = [each for each in _MODULES_WITH_GLFW_CONTEXT if each.GLContext is _GLFW_CONTEXT]
-    for module in modules:
-        module.GLContext = _DefaultContext
-    return modules
+    changed = []
+    for module in _MODULES_WITH_GLFW_CONTEXT:
+        if module.GLContext is _GLFW_CONTEXT:
+            module.GLContext = _DefaultContext
+            changed.append(module)
+    return changed
 
 
 def _put_back(modules: list[Any]) -> None:

@@ -55,7 +55,8 @@ class Canvas:
         )
         pixels = np.empty((self._viewport.height, self._viewport.width, 3), np.uint8)
         with self._scope:
-            self._gl.make_current()
+            if not self._scope.has_context:  # Its window system is one that we can't ask.
+                self._gl.make_current()
             mujoco.mjr_render(self._viewport, self._scene, self._context)
             mujoco.mjr_readPixels(pixels, None, self._viewport, self._context)
         return pixels[::-1].copy()  # OpenGL's first row is the bottom one.
