@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
+from roboeval import PolicySpec
 from roboeval.sim.adapters.libero import import_libero
 from roboeval.sim.loading import make_env
 from roboeval.sim.suite import load_suite
@@ -133,15 +134,26 @@ def physics_alone(steps: int) -> None:
     print(f"largest difference in qpos between exact and fast, after {steps} steps: {gap:.1e}")
 
 
+class Watcher:
+    """A policy that looks and keeps still, so that the memory in use is the environments'."""
+
+    spec = PolicySpec(inputs={"image": {"camera": "image", "size": (64, 64)}})
+
+    def predict(self, inputs: dict) -> np.ndarray:
+        return np.zeros((1, ACTION_STEPS, 7))
+
+    def reset(self, seed: int) -> None:
+        pass
+
+
 def memory_by_tasks() -> None:
-    """Peak memory of 2 workers, with a short episode of each of libero_90's first tasks."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--ckpt={save_act(Path(folder), side=64)}", "--suite=libero_90", "--no-video"]
-        flags += ["--episodes=1", "--max-steps=2", "--workers=2"]
-        rows = [
-            [count, measure([*ROLLOUT, *flags, *(f"--task={n}" for n in range(count))]).peak_mb]
-            for count in (10, 90)
-        ]
+    """Peak memory of one process, with a short episode of each of libero_90's first tasks."""
+    flags = [f"--ckpt={__file__}:Watcher", "--suite=libero_90", "--no-video"]
+    flags += ["--episodes=1", "--max-steps=2"]
+    rows = [
+        [count, measure([*ROLLOUT, *flags, *(f"--task={n}" for n in range(count))]).peak_mb]
+        for count in (10, 90)
+    ]
     print(tabulate(rows, ["tasks", "peak MB"], "github", floatfmt=".0f"))
 
 
