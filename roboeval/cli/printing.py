@@ -36,12 +36,14 @@ def describe_run(run: Run) -> str:
     assert manifest is not None
     assert summary is not None
     config, provenance = manifest.config, manifest.provenance
+    label, where = manifest.checkpoint.label, short_path(config["ckpt"])
+    calls = "step" if config["action_steps"] == 1 else f"{config['action_steps']} steps"
     facts = {
-        "checkpoint": f"{manifest.checkpoint.label} ({short_path(config['ckpt'])})",
+        "checkpoint": label if label == where else f"{label} ({where})",
         "suite" if manifest.is_suite else "task": _tasks(manifest),
         "protocol": _protocols(manifest),
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
-        f"{config['policy']['horizon']}, a model call every {config['action_steps']} steps",
+        f"{config['policy']['horizon']}, a model call every {calls}",
         "latency": _latency(run, config),
         "success": _success(run, config["success_rule"]),
         "not ok": run.score.faults,

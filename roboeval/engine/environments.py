@@ -8,7 +8,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, suppress
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from roboeval.policy.inputs import View
 from roboeval.sim.env import Env, StepResult
 from roboeval.sim.loading import check_frames, make_env
 from roboeval.sim.mujoco import gl
-from roboeval.sim.mujoco.simulation import model_hash, reset_env, start_hash
+from roboeval.sim.mujoco.simulation import model_hash, reset_env, simulation_of, start_hash
 from roboeval.user_code import keeping_search_path, users_code
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,11 @@ class Environments:
                         f"The MuJoCo model of {plan.task.name} has changed since the run began."
                     )
         check_frames(env, self.views)
+        if simulation_of(env):
+            # A first frame takes seconds to set up, which would be charged to the episode's step.
+            with suppress(Exception):  # A fault is for the episode to report.
+                for camera, size in self.views:
+                    env.render(camera, size)
         return env
 
     def _close(self, env: Env) -> None:

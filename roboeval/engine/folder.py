@@ -19,6 +19,7 @@ from roboeval.engine.request import results_folder
 from roboeval.engine.resume import check_same_run
 from roboeval.engine.workers.resources import video_workers
 from roboeval.errors import RoboevalError, RunFailedError
+from roboeval.policy.checkpoint import Checkpoint
 from roboeval.store import layout
 from roboeval.store.files import write_record
 from roboeval.store.fingerprint import Fingerprint
@@ -199,6 +200,8 @@ def _create(plan: Plan, manifest: Manifest) -> Path:
     if plan.config.out:
         return layout.create_folder(home / plan.config.out, exact=True)
     label, cameras = plan.checkpoint.label.removeprefix("demo:"), plan.tasks[0].cameras
+    if isinstance(plan.request.source, Checkpoint) and plan.request.source.built_in:
+        label = label.partition(":")[2]  # The folder above is named for its benchmark.
     if manifest.is_suite:
         label = f"{label}-{manifest.task}"
     name = layout.run_name(label, cameras, plan.config.episodes, manifest.started_at)

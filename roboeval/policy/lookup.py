@@ -46,7 +46,7 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
         return _choose([Checkpoint(Path(os.path.abspath(file)), factory)], name, backend)
     if name.endswith(".py"):
         raise CheckpointError(f"Add the name of the function that makes the policy: {name}:NAME.")
-    path = Path(os.path.abspath(Path(name).expanduser()))
+    path = _past_aliases(Path(os.path.abspath(Path(name).expanduser())))
     if os.path.isfile(path):
         return _choose([Checkpoint(path)], name, backend)
     if os.path.isdir(path) and (inside := checkpoints_under(path)):
@@ -64,6 +64,16 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     demo = _choose(_named(name, checkpoints_under(DEMO_FOLDER), where), name, backend)
     log.warning("%s/ holds no checkpoint, so this is the bundled %s.", RUNS, demo.label)
     return demo
+
+
+def _past_aliases(path: Path) -> Path:
+    """A link to a folder beside it, as `checkpoints/last` is, has no step, and moves on."""
+    for part in (path, *path.parents):
+        if os.path.islink(part) and os.path.isdir(part) and step_in(part.name) is None:
+            target = part.resolve()
+            if target.parent == part.parent.resolve() and step_in(target.name) is not None:
+                return part.with_name(target.name) / path.relative_to(part)
+    return path
 
 
 def file_to_run(checkpoint: Checkpoint, *configs: RolloutConfig) -> Checkpoint:

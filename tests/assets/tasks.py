@@ -144,6 +144,20 @@ class Fragile(Slider):
         return super().step(action)
 
 
+class Growing(Slider):
+    """Takes 400 MB in its second episode, slowly enough for a pool to check its memory."""
+
+    def step(self, action):
+        if self.is_second and not hasattr(self, "held"):
+            self.held = np.ones(50_000_000)
+            time.sleep(1.1)
+        return super().step(action)
+
+    def reset(self, seed):
+        self.is_second = seed == 1
+        return super().reset(seed)
+
+
 class Counting(Counter):
     """Its reward is the largest thread count that any library in its process would use."""
 

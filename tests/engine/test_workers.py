@@ -118,6 +118,11 @@ def test_a_crash_in_a_batch_costs_only_the_episode_that_causes_it(seeker):
     assert [each.status for each in run.episodes] == ["ok", "error", "ok", "ok"]
 
 
+def test_a_worker_that_grows_keeps_what_it_has_loaded(seeker):
+    options = {"episodes": 3, "episode_timeout": 60, "no_video": True}
+    assert rollout(seeker, env=f"{ASSETS}/tasks.py:Growing", **options).score.statuses == {"ok": 3}
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -61,3 +61,11 @@ def test_a_wrong_path_never_becomes_the_demo():
         find_checkpoint("elsewhere/step83124.pt")
     with pytest.raises(RoboevalError, match=r"no checkpoint at"):
         find_checkpoint("step83124.pt")
+
+
+@pytest.mark.parametrize("name", ["last", "last/pretrained_model", "last/pretrained_model/w.pt"])
+def test_a_link_to_the_last_checkpoint_has_its_step_and_run(name):
+    weights = touch("train/x/checkpoints/083124/pretrained_model/w.pt")
+    Path("train/x/checkpoints/last").symlink_to("083124")
+    found = find_checkpoint(f"train/x/checkpoints/{name}")
+    assert (found.path, found.label, found.training_run.name) == (weights, "step83124", "x")

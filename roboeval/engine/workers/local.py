@@ -25,6 +25,8 @@ from roboeval.engine.workers.resources import thread_caps
 from roboeval.policy.cuda import gpu_count
 
 _PR_SET_PDEATHSIG = 1
+_NEVER_RESTARTED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+"""loky replaces a process that has grown by 300 MB, and the new one would have nothing loaded."""
 
 
 class LocalWorker:
@@ -67,7 +69,7 @@ class LocalWorker:
                 max_workers=1,
                 initializer=_start,
                 initargs=(os.getpid(),),
-                env=thread_caps(self._threads),
+                env=thread_caps(self._threads) | _NEVER_RESTARTED,
             )
             try:
                 return self._executor.submit(function, *arguments)  # type: ignore[no-any-return]
