@@ -26,14 +26,21 @@ class CheckpointError(RoboevalError):
 class NoFactoryError(CheckpointError):
     """A checkpoint holds weights, and nothing says which model they are for."""
 
-    def __init__(self, origin: str, format: str, values: int, spec: dict[str, Any]) -> None:
-        super().__init__(origin, format, values, spec)
-        self.format, self.values, self.spec = format, values, spec
+    def __init__(
+        self,
+        origin: str,
+        format: str,
+        values: int,
+        spec: dict[str, Any],
+        known_as: str | None = None,
+    ) -> None:
+        super().__init__(origin, format, values, spec, known_as)
+        self.format, self.values, self.spec, self.known_as = format, values, spec, known_as
 
     def __str__(self) -> str:
-        return (
+        return (f"{self.known_as}\n" if self.known_as else "") + (
             f"{self.args[0]} holds weights but not the model. Name the code that builds it, in a "
-            "roboeval.yaml in the training run's folder:\n"
+            "roboeval.yaml in the training run's folder, or in a --config file:\n"
             "  policy:\n    factory: model.py:MyPolicy"
         )
 

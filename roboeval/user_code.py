@@ -15,6 +15,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 import secrets
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -83,6 +84,12 @@ _file_modules: set[str] = set()
 def names_a_file(reference: str) -> bool:
     """Whether a reference is `file.py:name`, and not a module's or an environment's name."""
     return reference.rpartition(":")[0].endswith(".py")
+
+
+def split_weights(reference: str) -> tuple[str, str | None]:
+    """`file.py:name@WEIGHTS` as the code and the weights. Any other reference has none."""
+    match = re.fullmatch(r"(.*?\.py:\w+)@(.*)", reference, re.DOTALL)
+    return (match[1], match[2]) if match else (reference, None)
 
 
 def file_in(reference: str) -> Path:

@@ -26,7 +26,7 @@ RUNNING += " suite task protocol"
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
-        batch-size ray gpus-per-worker resume episode-timeout control-hz""",
+        batch-size ray gpus-per-worker resume episode-timeout control-hz label step""",
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin",
     "report": "out success-reward embed-videos",
     "suites": "protocol json",
@@ -47,7 +47,7 @@ KEYS = {
     .replace("-", "_")
     .replace(" config", " env_kwargs policy perturb"),
     roboeval.PolicySpec: """env control_hz horizon action_steps ensemble_decay inputs action
-        stateful factory factory_kwargs weights call statistics prompt timeout_s""",
+        stateful factory factory_kwargs weights method call statistics prompt timeout_s""",
     InputSpec: """state camera past_actions return_to_go step_index padding_mask noise constant
         previous_output join size resize interpolation pixel_max one_hot shape normalize scale
         offset clip layout dtype history padding flatten batch_axis action_units

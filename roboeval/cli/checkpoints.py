@@ -12,7 +12,9 @@ from roboeval.errors import ConfigError
 
 
 def inspect_command(
-    ckpt: Annotated[str, Argument(metavar="CKPT", help="A path, or a name under runs/.")],
+    ckpt: Annotated[
+        str, Argument(metavar="CKPT", help="A path, a name under runs/, or hf://org/name.")
+    ],
     config: shared.Config = None,
     backend: shared.Backend = None,
     trust_checkpoint: shared.Trust = None,

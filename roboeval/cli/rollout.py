@@ -12,7 +12,8 @@ from roboeval.cli import options as shared
 
 def rollout_command(
     ckpt: Annotated[
-        str | None, Option(metavar="NAME_OR_PATH", help="A path, or a name under runs/.")
+        str | None,
+        Option(metavar="NAME_OR_PATH", help="A path, a name under runs/, or hf://org/name."),
     ] = None,
     episodes: Annotated[int | None, Option(metavar="N", help="For each task. [default: 5]")] = None,
     camera: Annotated[
@@ -63,6 +64,12 @@ def rollout_command(
     video_quality: shared.VideoQuality = None,
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="DIR", help="The run folder itself.")
+    ] = None,
+    label: Annotated[
+        str | None, Option(metavar="NAME", help="What results call it. [default: its own name]")
+    ] = None,
+    step: Annotated[
+        int | None, Option(metavar="N", help="Its training step. [default: from its name]")
     ] = None,
     backend: shared.Backend = None,
     device: shared.Device = None,

@@ -15,7 +15,7 @@ from roboeval.config.base import validated
 from roboeval.config.policy import with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.errors import ConfigError
-from roboeval.user_code import anchored
+from roboeval.user_code import anchored, split_weights
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,9 @@ def _as_layer(data: Any, origin: str, folder: Path) -> Layer:
 
 def _anchor_paths(layer: Layer, folder: Path) -> None:
     policy = layer.get("policy", {})
-    for section, key in ((layer, "ckpt"), (layer, "env"), (policy, "env"), (policy, "factory")):
+    if layer.get("ckpt"):
+        layer["ckpt"] = _anchored_checkpoint(layer["ckpt"], folder)
+    for section, key in ((layer, "env"), (policy, "env"), (policy, "factory")):
         if section.get(key):
             section[key] = anchored(section[key], folder)
     policy.update(with_transforms(policy, lambda name: anchored(name, folder)))
@@ -115,6 +117,15 @@ def _anchor_paths(layer: Layer, folder: Path) -> None:
         layer["suite"] = tuple(_anchored_suite(name, folder) for name in layer["suite"])
     if policy.get("statistics") and (folder / policy["statistics"]).is_file():
         policy["statistics"] = str(folder / policy["statistics"])  # Else it is beside the weights.
+
+
+def _anchored_checkpoint(name: str, folder: Path) -> str:
+    if "://" in name.partition("@")[0]:
+        return name
+    code, weights = split_weights(name)
+    if not weights or "://" in weights:
+        return anchored(name, folder) if weights is None else name
+    return f"{anchored(code, folder)}@{os.path.abspath(folder / Path(weights).expanduser())}"
 
 
 def _anchored_suite(name: str, folder: Path) -> str:

@@ -232,6 +232,8 @@ class PolicySpec(Frozen):
     factory_kwargs: Keywords = {}
     weights: str | None = None
     """Which set of weights to take from the file, such as `ema` or `state_dicts.model`."""
+    method: Annotated[str, Field(pattern=r"^[^\W\d]\w*(\.\w+)*$")] | None = None
+    """What to call in place of `forward` or `predict`, such as `act` or `actor.get_action`."""
     call: Literal["keywords", "positional", "dict"] = "keywords"
     """How a torch module's `forward` takes the inputs."""
     statistics: str | None = None

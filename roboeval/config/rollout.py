@@ -37,7 +37,11 @@ class RolloutConfig(Frozen):
     """The flags of `roboeval rollout`, with underscores, and a few keys that have no flag."""
 
     ckpt: OfPolicy[str | None] = None
-    """A path, or a name to look up under `runs/`."""
+    """A path, a name to look up under `runs/`, `hf://org/name` or `file.py:name[@weights]`."""
+    label: Execution[Annotated[str, Field(min_length=1, max_length=200)] | None] = None
+    """What results call the policy. Its checkpoint's name if not given."""
+    step: Execution[Annotated[Integer, Field(ge=0, lt=2**63)] | None] = None
+    """Its training step. Read from its checkpoint's name if not given."""
     env: OfTask[str | None] = None
     """`demo-transfer`, a Gymnasium id or `file.py:Class`. The policy spec's if not given."""
     env_kwargs: OfTask[Keywords] = {}
@@ -123,6 +127,13 @@ class RolloutConfig(Frozen):
                 "a Gymnasium id or 'file.py:Class'."
             )
         return env
+
+    @field_validator("label")
+    @classmethod
+    def _one_line(cls, label: str | None) -> str | None:
+        if label is not None and not (label.isprintable() and label.strip()):
+            raise ValueError("give one line of visible text.")
+        return label
 
     @field_validator("device")
     @classmethod

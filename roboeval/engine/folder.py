@@ -84,6 +84,7 @@ class RunFolder:
         """Take over from an earlier go at the same run, or refuse if it is another."""
         warnings = check_same_run(before, self.manifest)
         name = before.checkpoint.model_dump(include={"label", "step"})  # Its folder may have moved.
+        name |= {key: given for key in name if (given := self.manifest.config[key]) is not None}
         self._add_times(before.wall_time_s)
         self._update(
             checkpoint=self.manifest.checkpoint.model_copy(update=name),
@@ -201,7 +202,7 @@ def _create(plan: Plan, manifest: Manifest) -> Path:
         return layout.create_folder(home / plan.config.out, exact=True)
     label, cameras = plan.checkpoint.label.removeprefix("demo:"), plan.tasks[0].cameras
     if isinstance(plan.request.source, Checkpoint) and plan.request.source.built_in:
-        label = label.partition(":")[2]  # The folder above is named for its benchmark.
+        label = label.rpartition(":")[2]  # The folder above is named for its benchmark.
     if manifest.is_suite:
         label = f"{label}-{manifest.task}"
     name = layout.run_name(label, cameras, plan.config.episodes, manifest.started_at)

@@ -32,8 +32,10 @@ from roboeval.errors import CheckpointError, ConfigError, RoboevalError, suggest
 from roboeval.policy.base import Call, Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
+from roboeval.policy.hub import Downloaded
 from roboeval.policy.inputs import views_of
 from roboeval.policy.loading import open_policy
+from roboeval.policy.named_weights import WithWeights
 from roboeval.sim.control import Hold, control_rate, hold_reaches_actuators
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
@@ -101,7 +103,7 @@ def _plan_and_load(
 
     _check_built_in_policy(request)
     check_benchmarks(request.tasks, config.max_steps)
-    code = source_hashes(config.ckpt, config.policy.factory)
+    code = source_hashes(request.code, config.policy.factory)
     with _hashing(request.source) as checkpoint:
         if model is None:  # A cluster's GPUs aren't this machine's.
             here = {"threads": threads, "device": "cpu" if config.ray else config.device}
@@ -121,13 +123,13 @@ def _plan_and_load(
     assert first is not None
 
     check_code(code)
-    code |= source_hashes(config.ckpt, *named)
+    code |= source_hashes(request.code, *named)
     device = config.device
     if device == "auto" and not config.ray:  # Workers must choose as this process did.
         device = "cuda" if model.info.device.startswith("cuda") else "cpu"
     run_plan = Plan(
         request=request,
-        checkpoint=checkpoint,
+        checkpoint=_as_named(checkpoint, config),
         code=code,
         spec=first.spec,
         tasks=task_plans,
@@ -146,7 +148,7 @@ def _check_built_in_policy(request: Request) -> None:
     if not (isinstance(request.source, Checkpoint) and (name := request.source.built_in)):
         return
     benchmark = name.partition(":")[0]
-    if ({task.env for task in request.tasks} or {request.config.env}) != {benchmark}:
+    if ({task.env for task in request.tasks} or {request.config.env or ""}) != {benchmark}:
         suites = [f"--suite {key}" for key, each in SUITES.items() if each.benchmark == benchmark]
         raise ConfigError(f"{name} knows only its own tasks. Give {' or '.join(suites)}.")
 
@@ -241,9 +243,18 @@ def _hashing(source: object) -> Iterator[CheckpointRecord]:
                 sha256=hashes[source.path],
                 step=source.step,
                 companions={str(f): digest for f, digest in hashes.items() if f != source.path},
+                commit=source.commit if isinstance(source, Downloaded) else None,
+                weights=str(source.weights) if isinstance(source, WithWeights) else None,
             )
     else:
         yield CheckpointRecord(label=getattr(source, "__name__", type(source).__name__))
+
+
+def _as_named(record: CheckpointRecord, config: RolloutConfig) -> CheckpointRecord:
+    """The record under the user's own label and step. A step alone gives the label too."""
+    if config.step is not None:
+        record = record.model_copy(update={"step": config.step, "label": f"step{config.step}"})
+    return record.model_copy(update={"label": config.label or record.label})
 
 
 def check_code(hashes: Mapping[Path, str | None]) -> None:

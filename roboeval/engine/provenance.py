@@ -28,7 +28,7 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
     plan, model = evaluator.plan, evaluator.model.info
     first = plan.tasks[0]
     draws = any(task.drawn_by_us and (task.cameras or plan.spec.cameras) for task in plan.tasks)
-    named = {"ckpt": plan.config.ckpt, "env": first.task.env, "policy.factory": plan.spec.factory}
+    named = {"ckpt": plan.request.code, "env": first.task.env, "policy.factory": plan.spec.factory}
     named |= {f"policy.{key}": code for key, code in plan.spec.transforms.items()}
     on_node = evaluator.envs.model_hashes.get(first.task.name) if plan.config.ray else None
     model_hash = first.model_hash or on_node

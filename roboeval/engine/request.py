@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,11 @@ from roboeval.config.policy import PolicySpec, with_transforms
 from roboeval.config.rollout import RUNS, RolloutConfig
 from roboeval.config.suite import Task
 from roboeval.engine.progress import collected_warnings
-from roboeval.errors import ConfigError, RunFolderError
+from roboeval.errors import CheckpointError, ConfigError, RunFolderError
+from roboeval.policy import hub
 from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint, Server
 from roboeval.policy.lookup import file_to_run, find_checkpoint
+from roboeval.policy.spec import OPT_IN
 from roboeval.sim.suite import (
     as_installed,
     check_episodes,
@@ -36,8 +38,8 @@ from roboeval.sim.suite import (
 )
 from roboeval.store import layout
 from roboeval.store.files import sha256_of
-from roboeval.store.manifest import Manifest, read_manifest
-from roboeval.user_code import file_in, names_a_file
+from roboeval.store.manifest import CheckpointRecord, Manifest, read_manifest
+from roboeval.user_code import file_in, names_a_file, split_weights
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,11 @@ class Request:
         """Whether the policy is an object in this process."""
         return not isinstance(self.source, Checkpoint | Server)
 
+    @property
+    def code(self) -> str | None:
+        """The value of `ckpt`, without any weights that a Python policy is given."""
+        return self.config.ckpt and split_weights(self.config.ckpt)[0]
+
     def changed(self, **options: Any) -> Request:
         """The same request with other values for some options."""
         return dataclasses.replace(self, config=self.config.model_copy(update=options))
@@ -77,6 +84,8 @@ def results_folder(source: object, home: Path = Path()) -> Path:
         return RUNS / ("remote" if isinstance(source, Server) else "live")
     if source.built_in:
         return RUNS / source.built_in.partition(":")[0]
+    if isinstance(source, hub.Downloaded):
+        return RUNS / source.repo.replace("/", "--")
     if source.is_demo:
         return RUNS / "demo"
     inside = source.training_run.is_relative_to((home / RUNS).absolute())
@@ -131,7 +140,9 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     backend = asked.get("backend")
     checkpoint = find_checkpoint(asked["ckpt"], backend)
     takes_shared = not (checkpoint.is_demo or checkpoint.built_in or asked.get("resume"))
-    if takes_shared and (shared := training_run_config(checkpoint.path)):
+    if isinstance(checkpoint, hub.Downloaded) and asked.get("resume"):
+        asked = _with_code_from(checkpoint, asked)
+    if takes_shared and (shared := _shared_config(checkpoint, asked)):
         say("config      %s", shared)
         asked = laid_over(layer_from(shared), asked)
         if asked.get("backend") != backend:
@@ -140,6 +151,34 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
     checkpoint = file_to_run(checkpoint, config)
     say("checkpoint  %s", checkpoint.reference)
     return Request(checkpoint, config).changed(ckpt=checkpoint.reference)
+
+
+def _shared_config(checkpoint: Checkpoint, asked: Layer) -> Path | None:
+    """The `roboeval.yaml` to use unasked. A download's can run code, so it needs trust."""
+    shared = training_run_config(checkpoint.path)
+    if shared is None or not isinstance(checkpoint, hub.Downloaded):
+        return shared
+    if not shared.is_relative_to(checkpoint.snapshot):  # Where the cache lies is chance.
+        return None
+    if asked.get("trust_checkpoint"):
+        return shared
+    if "policy" not in asked:  # Without its spec, the score might be of another policy.
+        raise CheckpointError(
+            f"{checkpoint.repo} comes with a config, which can run any code: {shared}\n{OPT_IN} "
+            "Or copy the keys that you accept, with `policy`, into a --config file of your own."
+        )
+    log.warning("Ignoring the %s of %s, which isn't trusted.", shared.name, checkpoint.repo)
+    return None
+
+
+def _with_code_from(checkpoint: hub.Downloaded, asked: Layer) -> Layer:
+    """A resumed run's options, with the download's own code where the cache is today."""
+    policy = with_transforms(asked["policy"], checkpoint.in_this_cache)
+    moved = asked | {"policy": policy}
+    for section, key in ((moved, "env"), (policy, "env"), (policy, "factory")):
+        if section.get(key):
+            section[key] = checkpoint.in_this_cache(section[key])
+    return moved
 
 
 def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tuple[Task, ...]]:
@@ -154,9 +193,17 @@ def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tup
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
     # A cluster is joined only when it is named on this command line.
-    left_behind = {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
+    left_behind: Layer = (
+        {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
+    )
     if asked.get("latency_ms") == "measured":
         asked = asked | {"latency_ms": stored["latency_ms"]}
+    if (asked.get("ckpt") or "").startswith(hub.PREFIX):
+        was_download = manifest.checkpoint.commit is not None
+        if was_download and hub.Address.of(asked["ckpt"]).covers(hub.Address.of(stored["ckpt"])):
+            asked = asked | {"ckpt": stored["ckpt"]}  # Its branch may have moved on.
+        else:  # What was trusted then is not this download.
+            left_behind["trust_checkpoint"] = False
     config = laid_over(merged(stored, left_behind), asked)
     keeps_tasks = manifest.is_suite and not {"suite", "task", "protocol", "env"} & asked.keys()
     tasks = as_installed(stored_tasks(manifest, folder)) if keeps_tasks else ()
@@ -179,13 +226,18 @@ def stored_tasks(manifest: Manifest, folder: Path) -> tuple[Task, ...]:
 def stored_config(manifest: Manifest, folder: Path) -> Layer:
     """The config of the run that is now in `folder`, following files that have moved with it."""
     config, code = copy.deepcopy(manifest.config), manifest.provenance.code_sha256
+    record = manifest.checkpoint
+    if record.weights:
+        config["ckpt"] = split_weights(config["ckpt"])[0]
     for section, key, sha256 in (
-        (config, "ckpt", manifest.checkpoint.sha256),
+        (config, "ckpt", None if record.commit else record.sha256),
         (config, "env", code.get("env")),
         (config["policy"], "factory", code.get("policy.factory")),
     ):
         if sha256:
             section[key] = _followed(section[key], sha256, folder)
+    if record.weights:
+        config["ckpt"] += f"@{_followed_weights(Path(record.weights), record, folder)}"
     transforms = validated(PolicySpec, config["policy"], layout.MANIFEST).transforms
     moved = {
         name: _followed(name, sha256, folder)
@@ -201,10 +253,29 @@ def _followed(reference: str, sha256: str, folder: Path) -> str:
     gone = file_in(reference) if names_a_file(reference) else Path(reference)
     if gone.exists():
         return reference
+    for file in _places(gone, sha256, folder):
+        if _has_hash(file, sha256):
+            return reference.replace(str(gone), str(file), 1)
+    return reference
+
+
+def _followed_weights(gone: Path, record: CheckpointRecord, folder: Path) -> Path:
+    """The same for the file or folder that a Python policy was given."""
+    if gone.exists():
+        return gone
+    inside = {Path(file).relative_to(gone): sha256 for file, sha256 in record.companions.items()}
+    for place in _places(gone, record.weights_sha256, folder):
+        if all(_has_hash(place / file, sha256) for file, sha256 in inside.items()):
+            return place
+    return gone
+
+
+def _places(gone: Path, sha256: str, folder: Path) -> Iterator[Path]:
+    """Where a path may be now, if it has moved with the run in `folder`."""
     tails = [Path(*gone.parts[start:]) for start in range(1, len(gone.parts))]
     tails.append(Path(layout.checkpoint_folder(sha256), gone.name))  # As `restore` leaves it.
-    for root in (*folder.resolve().parents, DEMO_FOLDER):
-        for file in (root / tail for tail in tails):
-            if file.is_file() and sha256_of(file) == sha256:
-                return reference.replace(str(gone), str(file), 1)
-    return reference
+    return (root / tail for root in (*folder.resolve().parents, DEMO_FOLDER) for tail in tails)
+
+
+def _has_hash(file: Path, sha256: str) -> bool:
+    return file.is_file() and sha256_of(file) == sha256

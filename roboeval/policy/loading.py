@@ -11,6 +11,7 @@ from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.formats.python import open_object
 from roboeval.policy.inputs import load_function
+from roboeval.policy.named_weights import WithWeights
 from roboeval.user_code import keeping_search_path
 
 
@@ -33,12 +34,15 @@ def open_policy(source: object, config: RolloutConfig) -> Model:
 def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[str, Any]:
     """What a checkpoint is, without running it. None stands for what only a run would show."""
     facts: dict[str, Any] = {"path": checkpoint.reference, "sha256": checkpoint.sha256()}
+    if isinstance(checkpoint, WithWeights):
+        facts |= {"step": checkpoint.step, "files": len(checkpoint.companions)}
     try:
         policy = open_policy(checkpoint, config.model_copy(update={"device": "cpu"}))
     except NoFactoryError as bare:
         unknown = dict.fromkeys(("inputs", "outputs", "horizon"))
         return facts | {
             "format": bare.format,
+            **({"note": bare.known_as} if bare.known_as else {}),
             "parameters": bare.values,
             **unknown,
             "spec": bare.spec,

@@ -9,14 +9,18 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from roboeval.config.rollout import RUNS, RolloutConfig
 from roboeval.errors import CheckpointError, suggest
+from roboeval.policy import hub
 from roboeval.policy.checkpoint import DEMO_FOLDER, PACKAGE_FOLDER, Checkpoint, step_in
 from roboeval.policy.formats import FORMATS, main_files
+from roboeval.policy.named_weights import WithWeights
 from roboeval.policy.recipe import stands_in
-from roboeval.user_code import names_a_file
+from roboeval.policy.unsupported import describe_folder, describe_transformers
+from roboeval.user_code import names_a_file, split_weights
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,7 @@ _JUST_A_STEP = re.compile(r"(step[_-]?)?\d+", re.IGNORECASE)
 
 
 def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
-    """The one checkpoint that a path, a name under `runs/` or `file.py:name` stands for.
+    """The one checkpoint that a path, a name under `runs/`, `hf://…` or `file.py:name` stands for.
 
     Weights with an export of the same name are one checkpoint. `file_to_run` chooses between them.
     """
@@ -41,6 +45,14 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     if name.startswith("demo:"):
         demos = checkpoints_under(DEMO_FOLDER)
         return _choose(_named(name.removeprefix("demo:"), demos, "the demo"), name, backend)
+    if name.startswith(hub.PREFIX):
+        repository = hub.Repository(name, _may_be_weights)
+        files = repository.download(repository.one_checkpoint())
+        found = _checkpoints_among(files) if len(files) > 1 else [Checkpoint(files[0])]
+        return repository.adopt(_choose(found or [Checkpoint(files[0])], name, backend))
+    code, weights = split_weights(name)
+    if weights is not None:
+        return _choose([_with_weights(code, weights)], name, backend)
     if names_a_file(name):
         file, _, factory = name.rpartition(":")
         return _choose([Checkpoint(Path(os.path.abspath(file)), factory)], name, backend)
@@ -50,7 +62,14 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     if os.path.isfile(path):
         return _choose([Checkpoint(path)], name, backend)
     if os.path.isdir(path) and (inside := checkpoints_under(path)):
+        in_shards = len(inside) > 1 and all("-of-" in each.path.name for each in inside)
+        if in_shards and (what := describe_transformers(path, path)):
+            raise CheckpointError(what)
         return _choose(inside, name, backend)
+    if os.path.isdir(path) and (what := describe_transformers(path, path) or describe_folder(path)):
+        with suppress(CheckpointError):  # A bare name may be a folder's here only by chance.
+            return _choose(_named(name, checkpoints_under(RUNS), f"{RUNS}/"), name, backend)
+        raise CheckpointError(what)
     for each in FORMATS:
         if missing := each.missing_from(path):
             raise CheckpointError(missing)
@@ -64,6 +83,23 @@ def find_checkpoint(name: str, backend: str | None = None) -> Checkpoint:
     demo = _choose(_named(name, checkpoints_under(DEMO_FOLDER), where), name, backend)
     log.warning("%s/ holds no checkpoint, so this is the bundled %s.", RUNS, demo.label)
     return demo
+
+
+def _with_weights(code: str, weights: str) -> WithWeights:
+    if "://" in weights:
+        raise CheckpointError(
+            f"{code} can only be given a path. Fetch {weights} first, as `hf download` does."
+        )
+    file, _, factory = code.rpartition(":")
+    path = _past_aliases(Path(os.path.abspath(Path(weights).expanduser())))
+    if not (weights and os.path.exists(path)):
+        raise CheckpointError(f"There are no weights at '{weights}' for {code} to load.")
+    return WithWeights(Path(os.path.abspath(file)), factory, weights=path)
+
+
+def _may_be_weights(name: str) -> bool:
+    suffixes = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+    return name.endswith(suffixes) and not (_NOT_WEIGHTS.search(name) or name.endswith(".json"))
 
 
 def _past_aliases(path: Path) -> Path:
@@ -90,7 +126,14 @@ def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoi
     """The checkpoints that some names stand for. Each may also be a glob, or a folder of many."""
     found = []
     for name in names:
-        if name.startswith("demo:") and "*" in name:
+        code, weights = split_weights(name)
+        if name.startswith(hub.PREFIX):
+            found += _every_download(name, backend)
+            continue
+        if weights and glob.has_magic(weights) and not os.path.exists(weights):
+            matches = glob.glob(os.path.expanduser(weights), recursive=True)
+            many: list[Checkpoint] = [_with_weights(code, each) for each in sorted(matches)]
+        elif name.startswith("demo:") and "*" in name:
             many = [c for c in checkpoints_under(DEMO_FOLDER) if fnmatch.fnmatch(c.label, name)]
         elif os.path.isdir(name):
             many = checkpoints_under(Path(name))
@@ -101,9 +144,19 @@ def find_checkpoints(names: Sequence[str], backend: str | None) -> list[Checkpoi
         else:
             many = [find_checkpoint(name, backend)]
         if not (chosen := one_format_each(many, backend)):
-            raise CheckpointError(f"There is no checkpoint in {name}.")
+            what = describe_folder(Path(name)) if os.path.isdir(name) and not many else None
+            raise CheckpointError(what or f"There is no checkpoint in {name}.")
         found += chosen
     return list(dict.fromkeys(found))
+
+
+def _every_download(name: str, backend: str | None) -> list[Checkpoint]:
+    repository = hub.Repository(name, _may_be_weights)
+    files = [file for each in repository.every_checkpoint() for file in repository.download(each)]
+    found = [Checkpoint(files[0])] if len(files) == 1 else _checkpoints_among(files)
+    if not (chosen := one_format_each(found, backend)):
+        raise CheckpointError(f"There is no checkpoint in {name}.")
+    return [repository.adopt(each) for each in chosen]
 
 
 def one_format_each(checkpoints: Sequence[Checkpoint], backend: str | None) -> list[Checkpoint]:

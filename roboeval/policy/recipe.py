@@ -151,6 +151,7 @@ def warn_if_built_otherwise(path: Path, metadata: Mapping[str, str], config: Rol
 def recipe(spec: PolicySpec) -> set[str]:
     """A hash of each thing but the weights file that a spec builds its torch model from."""
     named = {"factory": (spec.factory or "").rpartition(":")[2], "weights": spec.weights}
+    named["method"] = spec.method
     parts = [
         *filter(None, map(hash_as_run, source_hashes(spec.factory))),
         *flattened(spec.factory_kwargs, "argument ").items(),

@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 # Not the whole package: `roboeval:rollout`, given the right arguments, would run anything.
 _TRUSTED_FACTORIES = ("roboeval.demo.network:DemoNetwork",)
 OPT_IN = "If you trust where it came from, pass --trust-checkpoint."
-BUILD_KEYS = ("factory", "factory_kwargs", "weights")
-"""The keys that make a torch module from a file of weights."""
+BUILD_KEYS = ("factory", "factory_kwargs", "weights", "method")
+"""The keys that make a torch model from a file of weights and the user's code."""
 
 
 def without_unused(
@@ -84,7 +84,7 @@ def overridden(
             log.warning("The config overrides the checkpoint's own %s.", key)
     if remote:
         return without_unused(
-            spec, ["factory", "factory_kwargs", "call"], "a policy server", config
+            spec, ["factory", "factory_kwargs", "method", "call"], "a policy server", config
         )
     return without_unused(spec, ["timeout_s"], "a policy that is no server", config)
 
@@ -109,6 +109,26 @@ def _refuse_code(own: PolicySpec, config: RolloutConfig, origin: Path) -> None:
         raise CheckpointError(
             f"The spec inside {origin} names code to import: {', '.join(named)}. {OPT_IN}"
         )
+    if own.method and not config.policy.method:
+        raise CheckpointError(
+            f"The spec inside {origin} names a method to call: {own.method}. {OPT_IN}"
+        )
+
+
+def method_of(policy: object, name: str) -> Any:
+    """The method that `policy.method` names. It may be one of a part, as `actor.act` is."""
+    found = policy
+    for part in name.split("."):
+        if not hasattr(found, part):
+            kind = type(found)
+            own = [key for key in vars(kind) if not key.startswith("_")]
+            raise ConfigError(
+                f"policy.method: {kind.__name__} has no '{part}'. {suggest(part, own)}"
+            )
+        found = getattr(found, part)
+    if not callable(found):
+        raise ConfigError(f"policy.method: '{name}' is a {type(found).__name__}, not a method.")
+    return found
 
 
 _ARRAY_BUILDERS = ("_reconstruct", "ndarray", "dtype", "scalar", "_frombuffer")
@@ -231,7 +251,8 @@ def _check_names(spec: PolicySpec, model: ModelInfo) -> None:
     unfed = any(port.required and name not in spec.inputs for name, port in ports.items())
     if unfed or not spec.inputs.keys() <= ports.keys():
         is_torch = model.backend == "torch"
-        hint = " If forward() takes one dict, set policy.call: dict." if is_torch else ""
+        method = spec.method or "forward"
+        hint = f" If {method}() takes one dict, set policy.call: dict." if is_torch else ""
         raise ConfigError(
             f"policy.inputs has {', '.join(spec.inputs)}, but the model takes "
             f"{', '.join(ports)}. The names must match.{hint}"

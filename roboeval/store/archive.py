@@ -152,8 +152,11 @@ def _checkpoint_files(runs: Sequence[Run]) -> Iterator[tuple[str, Path]]:
                 raise RunFolderError(
                     f"{file} is gone or has changed since {run.path.name}. {advice}"
                 )
-            name = file.relative_to(Path(record.path).parent).as_posix()
-            yield f"{layout.checkpoint_folder(record.sha256)}/{name}", file
+            main, sha256 = record.path, record.sha256
+            if record.weights and path != record.path:  # One Python policy may load many.
+                main, sha256 = record.weights, record.weights_sha256
+            name = file.relative_to(Path(main).parent).as_posix()
+            yield f"{layout.checkpoint_folder(sha256)}/{name}", file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from datetime import datetime
 from importlib.resources.abc import Traversable
@@ -30,6 +31,15 @@ class CheckpointRecord(Record):
     step: int | None = None
     companions: dict[str, str] = {}
     """The SHA-256 of each other file that it is made of, by path."""
+    commit: str | None = None
+    """For a download from the Hub, the commit that it is of."""
+    weights: str | None = None
+    """For a Python policy, the file or folder that it was given. `companions` has its files."""
+
+    @property
+    def weights_sha256(self) -> str:
+        """One hash for all of `companions`, wherever they lie."""
+        return hashlib.sha256(" ".join(sorted(self.companions.values())).encode()).hexdigest()
 
     @property
     def hashes(self) -> tuple[str | None, ...]:

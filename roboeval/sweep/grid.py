@@ -27,7 +27,9 @@ from roboeval.engine.run import carry_out
 from roboeval.engine.workers.pool import Workers
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
+from roboeval.policy.hub import Downloaded
 from roboeval.policy.lookup import file_to_run, find_checkpoints
+from roboeval.policy.named_weights import WithWeights
 from roboeval.store import layout
 from roboeval.store.fingerprint import Fingerprint, role_of
 from roboeval.store.manifest import read_manifest
@@ -197,6 +199,9 @@ class Grid:
         else:
             reference, stem = source.reference, source.name
         request = make_request(reference, self.config, options, announce=False)
+        if request.config.label is not None or request.config.step is not None:
+            log.warning("Ignoring label and step: a sweep names each cell for its checkpoint.")
+            request = request.changed(label=None, step=None)
         if not request.config.camera:  # Hundreds of videos are seldom wanted, and can be added.
             request = request.changed(no_video=True)
         values = [f"{key}={value}" for key, value in setting.items()]
@@ -232,6 +237,10 @@ def _short_name(source: Source) -> str:
 def _long_name(source: Source) -> str:
     if isinstance(source, Server):
         return _short_name(source) + urlsplit(source.url).path
+    if isinstance(source, Downloaded):
+        return f"{source.repo}@{source.commit[:8]}/{source.file}"
+    if isinstance(source, WithWeights):
+        return f"{source.factory}@{source.training_run.name}/{source.weights.name}"
     return f"{source.training_run.name}/{source.path.name}"
 
 

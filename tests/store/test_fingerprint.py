@@ -53,6 +53,8 @@ OPTIONS = {
     "policy.stateful": (True, {}, {"policy": {"stateful": True}}),
     "policy.control_hz": (True, {}, {"policy": {"control_hz": 50}}),
     **{f"perturb.{key}": (True, {}, {"perturb": {key: 0.5}}) for key in ("mass", "action_noise")},
+    "label": (False, {}, {"label": "best"}),
+    "step": (False, {}, {"step": 3}),
     "episodes": (False, {}, {"episodes": 2}),
     "camera": (False, {}, {"camera": "marks", "no_video": False}),
     "no_video": (False, {}, {"no_video": False}),

@@ -22,6 +22,7 @@ from roboeval.engine.workers.jobs import Job, JobRunner, Kind, LostWorkerError
 from roboeval.engine.workers.resources import thread_caps
 from roboeval.errors import ConfigError, first_line
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.named_weights import WithWeights
 from roboeval.store import layout
 from roboeval.store.files import atomic
 from roboeval.user_code import file_in, names_a_file
@@ -213,6 +214,8 @@ def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
     replace, source, factory = dataclasses.replace, plan.request.source, plan.spec.factory
     if isinstance(source, Checkpoint) and not source.built_in:
         source = replace(source, path=root / _rootless(source.path))
+    if isinstance(source, WithWeights):
+        source = replace(source, weights=root / _rootless(source.weights))
     # A node may compile a model differently. The run then records the node's hash, and warns.
     tasks = tuple(
         replace(

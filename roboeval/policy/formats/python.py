@@ -25,7 +25,7 @@ from roboeval.policy.base import (
     is_text,
     seeded_reset,
 )
-from roboeval.policy.spec import overridden, refuse_another_model, without_unused
+from roboeval.policy.spec import method_of, overridden, refuse_another_model, without_unused
 from roboeval.user_code import load_object, users_code
 
 if TYPE_CHECKING:
@@ -43,10 +43,14 @@ class PythonFormat(PolicyFormat):
         return path.suffix == ".py"
 
     def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
+        from roboeval.policy.named_weights import WithWeights  # That imports the formats.
+
+        weights = [checkpoint.weights] if isinstance(checkpoint, WithWeights) else []
+
         def make() -> object:
             with users_code(f"Calling {checkpoint.reference}"):
                 factory = load_object(f"{checkpoint.path}:{checkpoint.factory}")
-                return factory(**config.policy.factory_kwargs)
+                return factory(*weights, **config.policy.factory_kwargs)
 
         return open_object(make, config, borrowed=False)
 
@@ -70,13 +74,14 @@ def open_object(make: Callable[[], Any], config: RolloutConfig, borrowed: bool) 
             undo.close()  # That model keeps torch's settings itself.
             spec = without_unused(overridden(_module_spec(made), config), unused, kind, config)
             return open_module(made, spec, config, borrowed)
-        if not (hasattr(made, "predict") or callable(made)):
-            raise CheckpointError(
-                f"A {type(made).__name__} can't be evaluated. A policy is an nn.Module, a function "
-                "of its inputs, or an object with `spec`, `predict` and `reset`."
-            )
         own = validated(PolicySpec, getattr(made, "spec", {}), "The policy's spec")
         spec = without_unused(overridden(own, config), [*unused, "call"], kind, config)
+        if not (spec.method or hasattr(made, "predict") or callable(made)):
+            raise CheckpointError(
+                f"A {type(made).__name__} can't be evaluated. A policy is an nn.Module, a function "
+                "of its inputs, or an object with `spec`, `predict` and `reset`. "
+                "policy.method can name another method."
+            )
         return PythonModel(made, spec, config, undo)
 
 
@@ -101,6 +106,8 @@ class PythonModel(Model):
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A Python policy chooses its own device. Drop --device.")
         self._policy, self._predict = policy, getattr(policy, "predict", policy)
+        if spec.method:
+            self._predict = method_of(policy, spec.method)
         self._reset = _own_reset(policy)
         super().__init__(spec, ModelInfo("python", "cpu"))
         self._threads, self._undo = config.threads or 1, undo.pop_all()

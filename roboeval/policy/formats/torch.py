@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from roboeval.config.policy import SPEC_KEY
 from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError
 from roboeval.policy.base import Model, PolicyFormat
+from roboeval.policy.unsupported import describe_file
 
 if TYPE_CHECKING:
     from roboeval.policy.checkpoint import Checkpoint
@@ -37,11 +39,13 @@ class TorchFormat(PolicyFormat):
             return data.find(SPEC_KEY.encode()) >= 0
 
     def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
-        from roboeval.policy.formats.torch_files import load_torch
-
         path = checkpoint.path
         with path.open("rb") as file:
             kind = _kind(path, file.read(64))
+        if kind in (None, "pickle") and (what := describe_file(path, kind == "pickle")):
+            raise CheckpointError(what)
+        from roboeval.policy.formats.torch_files import load_torch
+
         by_name = {".safetensors": "safetensors", ".pt2": "pt2"}.get(path.suffix, "pickle")
         return load_torch(path, kind or by_name, config)
 

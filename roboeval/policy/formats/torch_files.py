@@ -32,7 +32,8 @@ from roboeval.policy.formats.torch_model import (
     choose_device,
     keeping_settings,
 )
-from roboeval.policy.spec import BUILD_KEYS, OPT_IN, resolve_spec, without_unused
+from roboeval.policy.spec import BUILD_KEYS, OPT_IN, method_of, resolve_spec, without_unused
+from roboeval.policy.unsupported import describe_weights
 from roboeval.user_code import load_object, users_code
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,15 @@ def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
     details: dict[str, Any] = {"format": file.format}
     module = file.content
     if isinstance(module, torch.nn.Module):
-        spec = without_unused(spec, BUILD_KEYS, "a file that holds a whole model", config)
+        unused_keys = [key for key in BUILD_KEYS if key != "method"]
+        spec = without_unused(spec, unused_keys, "a file that holds a whole model", config)
+        if kind == "TorchScript":
+            _check_script(path, method_of(module, spec.method or "forward"))
     else:
         if spec.factory is None:
             stated = spec.model_dump(mode="json", exclude_defaults=True)
-            raise NoFactoryError(origin, file.format, count_values(file.content), stated)
+            known_as = describe_weights(path, file.content)
+            raise NoFactoryError(origin, file.format, count_values(file.content), stated, known_as)
         module = _build(spec.factory, spec.factory_kwargs)
         details["weights"], unused = load_weights(module, file.content, spec.weights, origin)
         if unused:
@@ -137,7 +142,13 @@ def _read_torchscript(path: Path) -> TorchFile:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is deprecated")
         module = torch.jit.load(path, map_location="cpu", _extra_files=extra)  # type: ignore[no-untyped-call]
-    for node in module.inlined_graph.nodes():
+    return TorchFile("TorchScript", module, extra[SPEC_KEY])
+
+
+def _check_script(path: Path, method: Any) -> None:
+    if not hasattr(method, "inlined_graph"):
+        raise CheckpointError(f"{path} has no such compiled method. Name one in policy.method.")
+    for node in method.inlined_graph.nodes():
         if node.kind().startswith("aten::") and node.schema() != "(no schema)":
             arguments = torch._C.parse_schema(node.schema()).arguments
             constants = {
@@ -146,7 +157,6 @@ def _read_torchscript(path: Path) -> TorchFile:
                 if value.node().kind() == "prim::Constant"
             }
             _refuse_training_mode(path, node.kind(), constants)
-    return TorchFile("TorchScript", module, extra[SPEC_KEY])
 
 
 def _read_exported(path: Path) -> TorchFile:

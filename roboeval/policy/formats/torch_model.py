@@ -38,6 +38,7 @@ from roboeval.policy.base import (
 )
 from roboeval.policy.formats.torch_state import ModuleState
 from roboeval.policy.memory import LONGEST_SEARCHED
+from roboeval.policy.spec import method_of
 
 log = logging.getLogger(__name__)
 
@@ -114,11 +115,12 @@ class TorchModel(Model):
         return axes.from_model(outputs)
 
     def _call(self, inputs: dict[str, torch.Tensor]) -> Any:
+        entry = method_of(self.module, self.spec.method) if self.spec.method else self.module
         if self.spec.call == "dict":
-            return self.module(inputs)
+            return entry(inputs)
         if self.spec.call == "positional" or (self.info.inputs is None and len(inputs) == 1):
-            return self.module(*inputs.values())
-        return self.module(**inputs)
+            return entry(*inputs.values())
+        return entry(**inputs)
 
     def reset(self, seed: int) -> None:
         if self._script is None:
@@ -239,16 +241,21 @@ def _centre(distribution: Any) -> torch.Tensor:
 
 
 def _input_ports(module: torch.nn.Module, spec: PolicySpec) -> dict[str, Port] | None:
+    entry = method_of(module, spec.method) if spec.method else module
     if spec.call != "keywords":
         return None
-    if isinstance(module, torch.jit.ScriptModule):
-        arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+    entry = entry.forward if isinstance(entry, torch.jit.ScriptModule) else entry
+    if isinstance(entry, torch.ScriptMethod):
+        arguments = entry.schema.arguments[1:]  # type: ignore[attr-defined]
         return {each.name: Port(required=not each.has_default_value()) for each in arguments}
-    exported = isinstance(module, ExportedModule)
-    own_call = type(module).__call__ is not torch.nn.Module.__call__  # As ACT's policies have.
-    entry = module.__call__ if own_call else module.forward
-    signature = module.signature if exported else inspect.signature(entry)
-    parameters = signature.parameters.values()  # type: ignore[union-attr]
+    if isinstance(entry, ExportedModule):
+        signature = entry.signature
+    elif isinstance(entry, torch.nn.Module):
+        own_call = type(entry).__call__ is not torch.nn.Module.__call__  # As ACT's policies have.
+        signature = inspect.signature(entry.__call__ if own_call else entry.forward)
+    else:
+        signature = inspect.signature(entry)
+    parameters = signature.parameters.values()
     if any(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters):
         return None
     return {each.name: Port(required=each.default is each.empty) for each in parameters}
