@@ -27,7 +27,7 @@ FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
         batch-size ray gpus-per-worker resume episode-timeout control-hz label step""",
-    "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin",
+    "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin latex",
     "report": "out success-reward embed-videos",
     "suites": "protocol json",
     "list": "",
