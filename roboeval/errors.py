@@ -45,6 +45,17 @@ class NoFactoryError(CheckpointError):
         )
 
 
+class NotLoadedError(CheckpointError):
+    """A checkpoint needs something more to load, and `facts` are what `inspect` can show so far."""
+
+    def __init__(self, message: str, facts: dict[str, Any]) -> None:
+        super().__init__(message, facts)
+        self.facts = facts
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class TrainingModeError(CheckpointError):
     """A graph was saved with dropout or batch norm still training."""
 

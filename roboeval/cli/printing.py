@@ -44,6 +44,7 @@ def describe_run(run: Run) -> str:
         "protocol": _protocols(manifest),
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {calls}",
+        "applies": printable("; ".join(provenance.backend_details.get("applies", ()))),
         "latency": _latency(run, config),
         "success": _success(run, config["success_rule"]),
         "not ok": run.score.faults,
@@ -304,6 +305,8 @@ def describe_checkpoint(facts: dict[str, Any]) -> str:
 def _fact_lines(fact: Any) -> list[str]:
     if isinstance(fact, dict):
         return [f"{name}  {port}" for name, port in fact.items()]
+    if isinstance(fact, list):
+        return fact or ["nothing"]
     if isinstance(fact, int):
         return [f"{fact:,}"]
     return [fact or "not known until it runs"]

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, NoFactoryError
+from roboeval.errors import CheckpointError, NoFactoryError, NotLoadedError
 from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.formats.python import open_object
@@ -47,6 +47,8 @@ def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[st
             **unknown,
             "spec": bare.spec,
         }
+    except NotLoadedError as stopped:
+        return facts | stopped.facts | {"to run it": str(stopped), "spec": {}}
     with closing(policy):
         model, spec = policy.info, policy.spec
         shapes = [
@@ -58,6 +60,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[st
         inputs, outputs = policy.declared_ports()
         return facts | {
             "format": model.details.get("format", model.backend),
+            **{key: value for key, value in model.details.items() if key == "applies"},
             "parameters": policy.parameter_count(),
             "inputs": {name: str(port) for name, port in inputs.items()} or None,
             "outputs": {name: str(port) for name, port in outputs.items()} or None,

@@ -9,11 +9,13 @@ from roboeval.policy.base import PolicyFormat
 from roboeval.policy.formats.lerobot import LeRobotFormat
 from roboeval.policy.formats.onnx import OnnxFormat
 from roboeval.policy.formats.python import PythonFormat
+from roboeval.policy.formats.sb3 import Sb3Format
 from roboeval.policy.formats.torch import TorchFormat
 
 FORMATS: list[PolicyFormat] = [
     PythonFormat(),
     LeRobotFormat(),
+    Sb3Format(),
     TorchFormat(),
     OnnxFormat(),
 ]

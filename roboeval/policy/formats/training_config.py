@@ -1,0 +1,53 @@
+"""Reading the YAML config that another project's training run leaves beside its checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from roboeval.config.rollout import RolloutConfig
+from roboeval.errors import CheckpointError, ConfigError, first_line, suggest
+
+
+class _DataOnly(yaml.SafeLoader):
+    """Reads Python's tags as plain data, and runs nothing. A class or an object is its name."""
+
+
+def _plain(loader: yaml.SafeLoader, tag: str, node: Any) -> Any:
+    kind, _, name = tag.partition(":")
+    if kind == "tuple":
+        return loader.construct_sequence(node, deep=True)
+    if name == "collections.OrderedDict":
+        return dict(*loader.construct_sequence(node, deep=True))
+    return name or kind
+
+
+_DataOnly.add_multi_constructor("tag:yaml.org,2002:python/", _plain)  # type: ignore[no-untyped-call]
+
+
+def read_training_config(path: Path) -> dict[str, Any]:
+    """The settings in a file that `yaml.dump` wrote."""
+    try:
+        content = yaml.load(path.read_bytes(), _DataOnly)
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise CheckpointError(f"Can't read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} holds no settings. Copy it from the training run again.")
+    return content
+
+
+def users_settings(config: RolloutConfig, known: Collection[str]) -> dict[str, Any]:
+    """`policy.factory_kwargs`, which stand in for those of the training config."""
+    for key in config.policy.factory_kwargs:
+        if key not in known:
+            raise ConfigError(f"Unknown key policy.factory_kwargs.{key}. {suggest(key, known)}")
+    return dict(config.policy.factory_kwargs)
+
+
+def asks_for_samples(config: RolloutConfig) -> bool:
+    """Whether actions are to be sampled, as in training."""
+    in_spec = config.policy.action.deterministic is False
+    return config.stochastic or (in_spec and not config.deterministic)
