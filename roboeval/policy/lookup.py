@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from roboeval.config.rollout import RUNS, RolloutConfig
-from roboeval.errors import CheckpointError, suggest
+from roboeval.errors import CheckpointError, listed, suggest
 from roboeval.policy import hub
 from roboeval.policy.checkpoint import DEMO_FOLDER, PACKAGE_FOLDER, Checkpoint, step_in
 from roboeval.policy.formats import FORMATS, main_files
@@ -162,10 +162,24 @@ def _every_download(name: str, backend: str | None) -> list[Checkpoint]:
 def one_format_each(checkpoints: Sequence[Checkpoint], backend: str | None) -> list[Checkpoint]:
     """The checkpoints that `backend` can run, in order of step, each with its export as one."""
     groups: dict[object, list[Checkpoint]] = {}
-    for each in sorted(set(checkpoints), key=_by_step):
+    for each in sorted(set(_preferred(checkpoints, backend)), key=_by_step):
         if backend in (None, each.backend):
             groups.setdefault((each.training_run, each.name), []).append(each)
     return [each for group in groups.values() for each in _with_export(group)]
+
+
+def _preferred(found: Sequence[Checkpoint], backend: str | None) -> list[Checkpoint]:
+    """Without those whose format gives way, if `backend` can run any of the others."""
+    kept = [each for each in found if not each.format.gives_way]
+    if not any(backend in (None, each.backend) for each in kept):
+        return list(found)
+    if passed := [each.path for each in found if each.format.gives_way]:
+        log.warning(
+            "Passing over %s, as there are other kinds of checkpoint too. Give a path or a glob "
+            "to run those.",
+            listed(passed, 3),
+        )
+    return kept
 
 
 def _by_step(checkpoint: Checkpoint) -> tuple[bool, int, Path]:
@@ -216,6 +230,7 @@ def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
 
 def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkpoint:
     """The one match, counting weights and their export as one."""
+    matches = _preferred(matches, backend)
     if len({found.training_run for found in matches}) == 1:
         usable = [found for found in matches if backend in (None, found.backend)]
         if not usable:

@@ -22,7 +22,8 @@ from stable_baselines3.common.vec_env import (
 )
 
 from roboeval import rollout
-from tests.support import actions, read_json, write_yaml
+from roboeval.policy.lookup import find_checkpoint, find_checkpoints
+from tests.support import ECHO, actions, read_json, write_onnx, write_yaml
 
 STEPS = 12
 PENDULUM, CART = "Pendulum-v1", "CartPole-v1"
@@ -71,6 +72,8 @@ def trained(algorithm, env, callback=None, **options):
     for name, weights in model.policy.named_parameters():
         if name.endswith("weight") and "std" not in name and "extractors" not in name:
             torch.nn.init.normal_(weights, std=0.8)
+        elif algorithm is DQN:  # So that neither choice always wins.
+            torch.nn.init.zeros_(weights)
     return model.learn(16, callback)
 
 
@@ -128,6 +131,7 @@ def test_the_zoos_layout_with_a_resume_and_an_archive(cli, refused):
     normaliser = VecNormalize(vec_env(PENDULUM, TimeFeatureWrapper))
     env = VecFrameStack(normaliser, 3)
     model = trained(PPO, env)
+    Path("zoo").mkdir()
     model.save("zoo/best_model.zip")
     write_zoo_config("zoo/Pendulum-v1", env_wrapper=[TIME], frame_stack=3, normalize=True)
     assert "says `normalize`" in refused("rollout", "--ckpt", "zoo/best_model.zip", *FLAGS)
@@ -208,6 +212,16 @@ def test_samples_follow_the_episodes_seed(algorithm, options):
     np.testing.assert_array_equal(actions(best, 1), own_actions(model, model.get_env(), 1))
     assert not np.array_equal(actions(both, 1), actions(best, 1))
     assert warnings_of(both) == warnings_of(best) == []
+
+
+def test_a_name_still_means_the_onnx_file_beside_a_zip(caplog):
+    export = write_onnx("runs/x/step8.onnx", ECHO).absolute()
+    trained(A2C, vec_env(PENDULUM)).save("runs/x/step8.zip")
+    assert find_checkpoint("step8").path == find_checkpoint("runs/x").path == export
+    assert [each.path for each in find_checkpoints(["runs/x"], None)] == [export]
+    assert find_checkpoint("step8", "torch").path.suffix == ".zip"
+    assert "Passing over" in caplog.text
+    assert [each.path.name for each in find_checkpoints(["runs/x/*.zip"], None)] == ["step8.zip"]
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ class Sb3Format(PolicyFormat):
 
     backend = "torch"
     suffixes = (".zip",)
+    gives_way = True
 
     def recognises(self, path: Path, head: bytes) -> bool:
         if not head.startswith(b"PK"):
@@ -173,6 +174,8 @@ def _wrappers(path: Path, data: Mapping[str, Any], config: RolloutConfig) -> _Wr
                     f"policy.factory_kwargs.{key} to []."
                 )
             time_feature = dict(arguments or {})
+            if "'gym." in data["observation_space"][":type:"]:
+                time_feature["dtype"] = "float64"  # Gym declared MuJoCo's float64 as float32.
     frames = settings.get("frame_stack") or 1
     if not isinstance(frames, int) or frames < 1:
         raise CheckpointError(f"frame_stack must be a number of frames, not {frames!r}.")
@@ -319,6 +322,8 @@ def _build(data: Mapping[str, Any], weights: Mapping[str, torch.Tensor], path: P
     )
     if any(each.__name__.startswith("Maskable") for each in kind.__mro__):
         raise CheckpointError(f"{path} is a MaskablePPO policy. Wrap it in a Python policy.")
+    for space in (observations, actions):
+        space.seed(0)  # Their generators weren't unpickled, and a CNN is sized on a sample.
     arguments.pop("device", None)
     layers = arguments.get("net_arch")
     if layers and isinstance(layers, list) and isinstance(layers[0], dict):  # Before SB3 1.8.
@@ -336,7 +341,7 @@ def _build(data: Mapping[str, Any], weights: Mapping[str, torch.Tensor], path: P
 
 def _spaces(space: Any) -> dict[str, Any]:
     """The arrays of an observation, by the name of their input."""
-    return dict(space.spaces) if isinstance(space, Mapping) else {_WHOLE: space}
+    return dict(space) if isinstance(space, Mapping) else {_WHOLE: space}
 
 
 def _inputs(policy: Any, wrappers: _Wrappers, path: Path) -> tuple[Inputs, dict[str, Port]]:
@@ -398,8 +403,9 @@ def _usual_inputs(
             limit = env.max_steps or wrappers.time_feature.get("max_steps", 1000)
             time_left = {"step_index": True, "scale": -1 / limit, "offset": 1}
             feature = {"constant": 1} if wrappers.time_feature.get("test_mode") else time_left
+            dtype = wrappers.time_feature.get("dtype", space.dtype.name)
             # Normalising needs all of a float64's digits to give SB3's float32.
-            parts = [inputs[name] | {"dtype": "float64"}, feature | {"dtype": space.dtype.name}]
+            parts = [inputs[name] | {"dtype": "float64"}, feature | {"dtype": dtype}]
             inputs[name] = {"join": parts}
     return inputs
 
