@@ -9,6 +9,7 @@ from roboeval.policy.base import PolicyFormat
 from roboeval.policy.formats.lerobot import LeRobotFormat
 from roboeval.policy.formats.onnx import OnnxFormat
 from roboeval.policy.formats.python import PythonFormat
+from roboeval.policy.formats.rsl_rl import RslRlFormat
 from roboeval.policy.formats.sb3 import Sb3Format
 from roboeval.policy.formats.torch import TorchFormat
 
@@ -16,6 +17,7 @@ FORMATS: list[PolicyFormat] = [
     PythonFormat(),
     LeRobotFormat(),
     Sb3Format(),
+    RslRlFormat(),
     TorchFormat(),
     OnnxFormat(),
 ]

@@ -95,6 +95,11 @@ class TorchFile:
     spec: Any = None
 
 
+def read_pickle(path: Path, trusted: bool) -> Any:
+    """What `torch.save` wrote. Without trust, that may only be tensors and plain values."""
+    return _read(path, "pickle", trusted).content
+
+
 def _read(path: Path, kind: str, trusted: bool) -> TorchFile:
     try:
         if kind in ("TorchScript", "pt2") and not trusted:

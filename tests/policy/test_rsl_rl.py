@@ -1,0 +1,164 @@
+"""rsl_rl's checkpoints give the actions of its own policy, whichever version saved them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from roboeval import rollout
+from tests.assets.rsl_rl_runs import counter_actions, train
+from tests.support import COUNTER, ROOT, actions, write_yaml
+
+FIXTURES = ROOT / "tests/fixtures/rsl_rl"
+OLD_RUNS = [
+    *("2.3.3/mlp", "2.3.3/lstm", "3.1.2/gru", "3.1.2/state_dependent_std"),
+    *("4.0.1/gru", "4.0.1/state_dependent_std"),
+]
+CKPT, AGENT = "runs/x/model_1.pt", Path("runs/x/params/agent.yaml")
+OPTIONS = {"env": COUNTER, "episodes": 2, "seed": 2, "no_video": True}
+COMMAND = ("rollout", "--ckpt", CKPT, "--env", COUNTER, "--episodes=1", "--no-video")
+DISTRIBUTIONS = [
+    {"class_name": "GaussianDistribution", "init_std": 0.3},
+    {"class_name": "GaussianDistribution", "std_type": "log", "std_range": (0.1, 0.5)},
+    {"class_name": "HeteroscedasticGaussianDistribution", "std_type": "log", "init_std": 2.0},
+    {"class_name": "SquashedGaussianDistribution", "action_range": (-1.0, 3.0)},
+]
+
+
+def copy_of(run):
+    """Put an old run in `runs/x`, and return the actions of its second episode."""
+    shutil.copytree(FIXTURES / run, "runs/x")
+    return np.loadtxt("runs/x/actions.txt")
+
+
+def edit_agent(change):
+    config = yaml.unsafe_load(AGENT.read_text())
+    change(config)
+    AGENT.write_text(yaml.dump(config))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rnn": "lstm", "activation": "swish"},
+        {"rnn": "gru", "activation": "crelu"},
+        {"obs_normalization": False, "activation": "lrelu"},
+    ],
+    ids=str,
+)
+def test_the_current_version_alone_and_in_a_batch(options):
+    expected = counter_actions(train("runs/x", **options), seed=3)
+    for size in (1, 2):
+        run = rollout("step1", batch_size=size, **OPTIONS)
+        np.testing.assert_allclose(actions(run, 1), expected, atol=1e-6)
+        assert run.manifest.warnings == []
+
+
+@pytest.mark.parametrize("name", OLD_RUNS)
+def test_older_versions(name):
+    expected = copy_of(name)
+    np.testing.assert_allclose(actions(rollout(CKPT, **OPTIONS), 1), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS, ids=str)
+def test_the_mean_and_the_samples_are_the_distributions_own(distribution, monkeypatch):
+    policy = train("runs/x", distribution_cfg=distribution)
+    best = actions(rollout(CKPT, **OPTIONS), 1)
+    np.testing.assert_allclose(best, counter_actions(policy, seed=3), atol=1e-6)
+
+    alone = actions(rollout(CKPT, stochastic=True, **OPTIONS), 1)
+    batched = actions(rollout(CKPT, stochastic=True, batch_size=2, **OPTIONS), 1)
+    np.testing.assert_allclose(alone, batched, atol=1e-5)
+    assert np.abs(alone - best).max() > 0.05
+
+    write_yaml("roboeval.yaml", policy={"inputs": {"noise": {"scale": 0, "offset": 0.7}}})
+    monkeypatch.setattr(torch, "normal", lambda mean, std: mean + 0.7 * std)
+    monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, 0.7))
+    expected = counter_actions(lambda seen: policy(seen, stochastic_output=True), seed=3)
+    fixed = actions(rollout(CKPT, stochastic=True, **OPTIONS), 1)
+    np.testing.assert_allclose(fixed, expected, atol=1e-5)
+
+
+def test_what_the_file_lacks_is_asked_for(cli, refused):
+    expected = copy_of("3.1.2/state_dependent_std")
+    AGENT.unlink()
+    assert "activation: elu" in refused(*COMMAND)
+    facts = json.loads(cli("inspect", CKPT, "--json").out)
+    assert (facts["format"], facts["inputs"]) == ("rsl_rl", {"obs": "float32[?, 2]"})
+    assert facts["parameters"] == (2 * 5 + 5) + (5 * 4 + 4) + (4 * 4 + 4)
+    given = {"activation": "selu"}
+    write_yaml("runs/x/roboeval.yaml", policy={"factory_kwargs": given})
+    assert "distribution_cfg" in refused(*COMMAND)
+    write_yaml(
+        "runs/x/roboeval.yaml", policy={"factory_kwargs": given | {"state_dependent_std": True}}
+    )
+    np.testing.assert_allclose(actions(rollout(CKPT, **OPTIONS), 1), expected, atol=1e-6)
+
+
+def test_the_config_is_applied_hashed_and_archived(cli, refused):
+    expected = copy_of("2.3.3/lstm")
+    limit = float(np.median(np.abs(expected)))
+    edit_agent(lambda config: config.update(clip_actions=limit, actor={}, joints=slice(None)))
+    run = rollout(CKPT, **OPTIONS | {"episodes": 1})
+    printed = cli("rollout", "--resume", run.path, "--episodes=2").out
+    assert (
+        "its normaliser, frozen; the settings in params/agent.yaml; the activation SELU" in printed
+    )
+    np.testing.assert_allclose(actions(run, 1), expected.clip(-limit, limit), atol=1e-6)
+    assert cli("archive", run.path, "--include-checkpoint", "-o", "all.zip").code == 0
+    shutil.unpack_archive("all.zip", "unpacked")
+    [copy] = Path("unpacked").rglob("model_1.pt")
+    np.testing.assert_array_equal(actions(rollout(copy, **OPTIONS), 1), actions(run, 1))
+    edit_agent(lambda config: config["policy"].update(activation="tanh"))
+    assert "checkpoint" in refused("rollout", "--resume", run.path, "--episodes=3")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"distribution_cfg": {"class_name": "BetaDistribution"}}, "BetaDistribution"),
+        ({"network_cfg": {"class_name": "ResidualMLP", "hidden_dim": 2}}, "no plain MLP"),
+        ({"network_cfg": {"class_name": "MLP", "hidden_dims": [2]}}, "network_cfg"),
+    ],
+)
+def test_an_actor_that_cant_be_rebuilt_is_refused(refused, options, said):
+    train("runs/x", **options)
+    assert said in refused(*COMMAND)
+
+
+def test_a_config_that_isnt_the_files_is_refused(refused):
+    copy_of("2.3.3/mlp")
+    content = torch.load(CKPT)
+    del content["obs_norm_state_dict"]
+    torch.save(content, CKPT)
+    assert "holds no normaliser" in refused(*COMMAND)
+    edit_agent(lambda config: config["policy"].update(class_name="MyActorCritic"))
+    assert "MyActorCritic" in refused(*COMMAND)
+
+
+def plain_actor():
+    linear, selu = torch.nn.Linear, torch.nn.SELU
+    return torch.nn.Sequential(linear(2, 5), selu(), linear(5, 4), selu(), linear(4, 2))
+
+
+def test_a_factory_still_builds_the_model():
+    copy_of("2.3.3/mlp")
+    spec = {"factory": f"{__file__}:plain_actor", "weights": "model_state_dict.actor"}
+    run = rollout(CKPT, policy=spec, **OPTIONS)
+    network, saved = plain_actor(), torch.load(CKPT)["model_state_dict"]
+    network.load_state_dict({key: saved[f"actor.{key}"] for key in network.state_dict()})
+    expected = counter_actions(lambda seen: network(seen["policy"]), seed=3)
+    np.testing.assert_allclose(actions(run, 1), expected, atol=1e-6)
+    assert run.manifest.provenance.backend_details["format"] == "pickle"
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_samples():
+    copy_of("3.1.2/gru")
+    alone, shared = (rollout(CKPT, workers=n, stochastic=True, **OPTIONS) for n in (1, 2))
+    for episode in (0, 1):
+        np.testing.assert_array_equal(actions(alone, episode), actions(shared, episode))
