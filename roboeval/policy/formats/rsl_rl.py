@@ -277,6 +277,8 @@ def _load(checkpoint: Checkpoint, config: RolloutConfig) -> Model:
         raise _ask(path, "distribution", example, facts)
     kind = distribution.get("class_name")
     _check_distribution(actor, kind, path)
+    if asks_for_samples(config) and distribution.get("std_type", "") is None:
+        raise _ask(path, "kind of std", "noise_std_type: scalar", facts)
     activation = _activation(actor, str(settings["activation"]).lower())
     applies.append(f"the activation {activation}")
 
@@ -291,7 +293,8 @@ def _load(checkpoint: Checkpoint, config: RolloutConfig) -> Model:
         action["clip"] = (-limit, limit) if isinstance(limit, int | float) else limit
         applies.append(f"actions clipped at {limit}")
     own = {"call": "dict", "horizon": 1, "inputs": inputs, "action": action}
-    spec = without_unused(resolve_spec(own, config, path), ["weights"], "rsl_rl's actor", config)
+    spec = resolve_spec(own, config, path)
+    spec = without_unused(spec, ("weights", "method"), "rsl_rl's actor", config)
     try:
         with keeping_settings():
             module = _as_module(actor, activation, distribution).to(device)

@@ -278,7 +278,7 @@ def _load(path: Path, config: RolloutConfig) -> Model:
     if samples and data.get("use_sde"):  # Its noise is drawn at the reset, where no probe looks.
         own["stateful"] = True
     spec = resolve_spec(own, config, path)
-    spec = without_unused(spec, ("factory", "weights"), f"a {_NAME} zip", config)
+    spec = without_unused(spec, ("factory", "weights", "method"), f"a {_NAME} zip", config)
     module = _as_module(policy, data, samples).to(device)
     usual = functools.partial(_usual_inputs, ports, wrappers, policy.observation_space)
     return TorchModel(module, spec, device, config.threads, ports, usual, **details)
