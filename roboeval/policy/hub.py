@@ -123,7 +123,7 @@ class Repository:
                 HfApi().resolve_revision(self._repo, revision=self.address.revision).resolved
             )
             self._sizes, self._listing_is_cached = self._listing()
-        self._useful = [file for file in self._sizes if not _NEVER_READ.search(str(file))]
+        self._useful = [file for file in self._sizes if self._may_be_read(file)]
         self._weights = [file for file in self._useful if is_weights(_whole(file).name)]
 
     @property
@@ -200,6 +200,11 @@ class Repository:
         return (
             Path(constants.HF_HUB_CACHE).expanduser().resolve() / folder / "snapshots" / self.commit
         )
+
+    def _may_be_read(self, file: _File) -> bool:
+        # Stable-Baselines3 uploads each zip's contents too, as a folder of the same name.
+        unpacked = file.suffix == ".pth" and _File(f"{file.parent}.zip") in self._sizes
+        return not (unpacked or _NEVER_READ.search(str(file)))
 
     def _side_files(self, weights: Sequence[_File]) -> list[_File]:
         """The small files that are neither weights nor in the folder of another checkpoint."""

@@ -47,7 +47,9 @@ class WithWeights(Checkpoint):
 
     @property
     def name(self) -> str:
-        return self.weights.stem if self.step is None else f"step{self.step}"
+        if self.step is not None:
+            return f"step{self.step}"
+        return self.weights.name if self.weights.is_dir() else self.weights.stem
 
     @property
     def training_run(self) -> Path:

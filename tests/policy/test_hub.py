@@ -194,6 +194,31 @@ def test_a_graphs_external_data_is_fetched_and_hashed(hub):
     assert [Path(file).name for file in run.manifest.checkpoint.companions] == ["w.bin"]
 
 
+def test_a_stable_baselines3_upload_runs_with_its_statistics(hub, cli):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    env.obs_rms.mean += 1
+    sb3.PPO("MlpPolicy", env, seed=0).save("ppo.zip")
+    env.save("vec_normalize.pkl")
+    needed = {name: Path(name).read_bytes() for name in ("ppo.zip", "vec_normalize.pkl")}
+    unneeded = ("ppo/policy.pth", "ppo/policy.optimizer.pth", "train_eval_metrics.zip")
+    hub.push(needed | dict.fromkeys(unneeded, b"x"))
+    options = QUICK | {"env": "Pendulum-v1", "trust_checkpoint": True}
+    run = rollout("hf://lab/reach", **options)
+    assert len(run.manifest.checkpoint.companions) == 1
+    assert np.array_equal(actions(run), actions(rollout("ppo.zip", **options)))
+    assert (
+        cli(
+            "sweep", "hf://lab/reach", *FLAGS[2:], "--env", "Pendulum-v1", "--trust-checkpoint"
+        ).code
+        == 0
+    )
+    assert sorted(hub.sent) == sorted(needed)
+
+
 def test_nothing_in_a_download_runs_without_trust(hub, refused):
     pickled = io.BytesIO()
     torch.save(torch.nn.Linear(2, 2), pickled)

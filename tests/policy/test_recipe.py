@@ -117,6 +117,7 @@ OTHER_VALUES = {
     "factory_kwargs": {"a": 1},
     "inputs": {"x": {"offset": 1}},
     "action": {"first_row": -1},
+    "method": "act",
     "call": "dict",
     "stateful": True,
 }
