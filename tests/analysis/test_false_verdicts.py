@@ -222,10 +222,19 @@ SUITES = {
 
 @pytest.mark.parametrize("kind", SUITES)
 def test_at_most_5_percent_of_a_suites_verdicts_are_false(kind):
+    # Among 80 rates, chance puts one over its bound. Four times the trials then decide, strictly.
+    for trials in (SUITE_TRIALS, 4 * SUITE_TRIALS):
+        false, bound = false_suite_verdicts(kind, trials), stats.binom.isf(0.01, trials, 0.05)
+        if max(false.values()) <= bound:
+            break
+    assert max(false.values()) <= bound, false
+
+
+def false_suite_verdicts(kind, trials):
     rng = np.random.default_rng(0)
 
     def pairs(loss, margin):
-        return [judge(SUITES[kind](rng, loss), "ab", margin)[0][0] for _ in range(SUITE_TRIALS)]
+        return [judge(SUITES[kind](rng, loss), "ab", margin)[0][0] for _ in range(trials)]
 
     equal, answers = pairs(0, None), [pair.within_margin for pair in pairs(MARGIN / 100, MARGIN)]
     false = {
@@ -239,8 +248,8 @@ def test_at_most_5_percent_of_a_suites_verdicts_are_false(kind):
         false["gate"] = sum(
             "a_better" in {pair.verdict, *each} for pair, each in zip(equal, of_tasks, strict=True)
         )
-    print(f"\n{kind}:", ", ".join(f"{name} {n / SUITE_TRIALS:.1%}" for name, n in false.items()))
-    assert max(false.values()) <= stats.binom.isf(0.01, SUITE_TRIALS, 0.05), false
+    print(f"\n{kind}:", ", ".join(f"{name} {n / trials:.1%}" for name, n in false.items()))
+    return false
 
 
 @pytest.mark.parametrize("rate", [0.6, 0.9])
