@@ -109,6 +109,9 @@ def test_a_module_that_the_caller_imported_is_left_alone_with_a_warning(project)
 
 
 def test_an_edit_before_the_first_rollout_is_noticed(project, monkeypatch):
+    # Another test's import outside any run leaves our importer in place, and it writes no bytecode.
+    pythons_own = [each for each in sys.meta_path if each.__module__ != "roboeval.user_code"]
+    monkeypatch.setattr(sys, "meta_path", pythons_own)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     sys.path.insert(0, "runs/../runs/x")
     os.utime(importlib.import_module("limits").__cached__, (0, 0))

@@ -253,6 +253,7 @@ def test_without_the_package_the_extra_is_named(refused, monkeypatch):
     assert '"metaworld" extra' in refused("rollout", "--ckpt", EXPERT, "--suite=metaworld_mt50")
 
 
+@needs_metaworld
 def test_an_unknown_task_in_a_users_suite_gets_a_suggestion(refused, seeker):
     Path("s.yaml").write_text("env: metaworld\nenv_kwargs: {task: reach-v2}")
     assert "reach-v3" in refused("rollout", "--ckpt", seeker, "--config", "s.yaml")

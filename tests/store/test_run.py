@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from roboeval import load_run
+from roboeval.store.manifest import FORMAT_VERSION
 from tests.support import (
     counter_run,
     edit_json,
@@ -66,5 +67,5 @@ def test_a_bad_file_is_named_in_one_line(refused, content, said):
 
 def test_a_newer_format_is_refused_by_name(refused):
     run = counter_run([])
-    edit_json(run.path / "run.json", lambda data: data.update(format_version=2))
-    assert "format_version 2" in refused("compare", run.path, run.path)
+    edit_json(run.path / "run.json", lambda data: data.update(format_version=FORMAT_VERSION + 1))
+    assert f"format_version {FORMAT_VERSION + 1}" in refused("compare", run.path, run.path)
