@@ -147,12 +147,12 @@ class Watcher:
 
 
 def memory_by_tasks() -> None:
-    """Peak memory of one process, with a short episode of each of libero_90's first tasks."""
+    """Peak memory of one process, with a short episode of every ninth task, and of all."""
     flags = [f"--ckpt={__file__}:Watcher", "--suite=libero_90", "--no-video"]
     flags += ["--episodes=1", "--max-steps=2"]
     rows = [
-        [count, measure([*ROLLOUT, *flags, *(f"--task={n}" for n in range(count))]).peak_mb]
-        for count in (10, 90)
+        [len(tasks), measure([*ROLLOUT, *flags, *(f"--task={n}" for n in tasks)]).peak_mb]
+        for tasks in (range(0, 90, 9), range(90))  # Scenes differ in size, and go by kind.
     ]
     print(tabulate(rows, ["tasks", "peak MB"], "github", floatfmt=".0f"))
 
