@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from rsl_rl.runners import DistillationRunner
 
 from roboeval import rollout
-from tests.assets.rsl_rl_runs import counter_actions, train
+from tests.assets.rsl_rl_runs import Noise, counter_actions, runner_config, train
 from tests.support import COUNTER, ROOT, actions, write_yaml
 
 FIXTURES = ROOT / "tests/fixtures/rsl_rl"
@@ -81,6 +82,22 @@ def test_the_mean_and_the_samples_are_the_distributions_own(distribution, monkey
     expected = counter_actions(lambda seen: policy(seen, stochastic_output=True), seed=3)
     fixed = actions(rollout(CKPT, stochastic=True, **OPTIONS), 1)
     np.testing.assert_allclose(fixed, expected, atol=1e-5)
+
+
+def test_of_a_distilled_policy_the_student_runs():
+    config = runner_config(rnn="gru")
+    config |= {
+        "algorithm": {"class_name": "Distillation"},
+        "student": config.pop("actor"),
+        "teacher": config.pop("critic") | {"activation": "tanh"},
+        "obs_groups": {"student": ["policy"], "teacher": ["policy"]},
+    }
+    AGENT.parent.mkdir(parents=True)
+    AGENT.write_text(yaml.dump(config))
+    runner = DistillationRunner(Noise(), config)
+    runner.save(CKPT)
+    expected = counter_actions(runner.get_inference_policy(), seed=3)
+    np.testing.assert_allclose(actions(rollout(CKPT, **OPTIONS), 1), expected, atol=1e-6)
 
 
 def test_what_the_file_lacks_is_asked_for(cli, refused):
