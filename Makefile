@@ -21,7 +21,7 @@ test-extras: test-suites
 
 # The suites, LeRobot and other packages' environments, on the oldest MuJoCo. None may be skipped.
 test-suites: $(SUITES) .venv-openpi
-	$(SUITES)/bin/pytest --no-skips -n auto tests/sim tests/policy/test_lerobot.py \
+	$(SUITES)/bin/pytest --no-skips -n auto tests/sim tests/policy/test_lerobot*.py \
 	    tests/engine/test_episodes.py tests/engine/test_scores.py tests/engine/test_video.py \
 	    tests/cli/test_rollout.py \
 	    --deselect tests/sim/test_demo_transfer.py::test_the_final_checkpoint_succeeds

@@ -1,8 +1,8 @@
-"""LeRobot checkpoints for ALOHA with random weights, made with LeRobot's own API."""
+"""LeRobot checkpoints with random weights, made with LeRobot's own API."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from lerobot.policies.factory import get_policy_class, make_policy_config, make_
 
 IMAGE = "observation.images.top"
 ARM_POSE = [0, -0.96, 1.16, 0, -0.3, 0, 0.1]
+Statistics = dict[str, torch.Tensor]
 
 
 def save_checkpoint(
@@ -21,25 +22,46 @@ def save_checkpoint(
     target: Sequence[float] | None = None,
     **settings: Any,
 ) -> Path:
-    """Its actions wander about the start pose, or keep close to `target`, 14 joint positions."""
+    """A policy for ALOHA that wanders about the start pose, or keeps close to `target`, [14]."""
+    pose, spread = torch.tensor(ARM_POSE * 2), torch.linspace(0.05, 0.15, 14)
+    joints = statistics_around(pose, spread)
+    action = joints
+    if target is not None:
+        action = joints | {"mean": torch.tensor(target), "std": spread / 100}
+    return save_policy(folder, kind, {IMAGE: size}, joints, action, **settings)
+
+
+def statistics_around(centre: torch.Tensor, spread: torch.Tensor) -> Statistics:
+    """A feature's statistics, for any of LeRobot's ways to normalise."""
+    low, high = centre - spread, centre + spread
+    return {"mean": centre, "std": spread, "min": low, "max": high, "q01": low, "q99": high}
+
+
+def save_policy(
+    folder: Path,
+    kind: str,
+    cameras: Mapping[str, tuple[int, int]],
+    state: Statistics,
+    action: Statistics,
+    **settings: Any,
+) -> Path:
+    """A policy for any robot. `cameras` gives each image feature's width and height."""
     torch.manual_seed(0)
+    images = {k: PolicyFeature(FeatureType.VISUAL, (3, h, w)) for k, (w, h) in cameras.items()}
     config = make_policy_config(
         kind,
         input_features={
-            "observation.state": PolicyFeature(FeatureType.STATE, (14,)),
-            IMAGE: PolicyFeature(FeatureType.VISUAL, (3, size[1], size[0])),
+            "observation.state": PolicyFeature(FeatureType.STATE, (len(state["mean"]),)),
+            **images,
         },
-        output_features={"action": PolicyFeature(FeatureType.ACTION, (14,))},
-        pretrained_backbone_weights=None,
+        output_features={"action": PolicyFeature(FeatureType.ACTION, (len(action["mean"]),))},
         device="cpu",
         **settings,
     )
-    pose, spread = torch.tensor(ARM_POSE * 2), torch.linspace(0.05, 0.15, 14)
-    joints = {"mean": pose, "std": spread, "min": pose - spread, "max": pose + spread}
+    if hasattr(config, "pretrained_backbone_weights"):
+        config.pretrained_backbone_weights = None
     pixels = {"mean": torch.full((3, 1, 1), 0.4), "std": torch.full((3, 1, 1), 0.25)}
-    statistics = {"observation.state": joints, "action": joints, IMAGE: pixels}
-    if target is not None:
-        statistics["action"] = joints | {"mean": torch.tensor(target), "std": spread / 100}
+    statistics = {"observation.state": state, "action": action, **dict.fromkeys(cameras, pixels)}
     for part in (
         get_policy_class(kind)(config),
         *make_pre_post_processors(config, dataset_stats=statistics),

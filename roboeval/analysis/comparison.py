@@ -368,7 +368,10 @@ def _latest(name: str, runs: Sequence[Run]) -> Run:
 
 def _is_called(run: Run, name: str) -> bool:
     step = re.fullmatch(r"(?:step[_-]?)?(\d+)", name)
-    return run.step == int(step[1]) if step else run.label == name
+    if not step:
+        return run.label == name
+    # `step1000-ema` is another checkpoint than `step1000`.
+    return run.step == int(step[1]) and not run.label.startswith(f"step{run.step}-")
 
 
 def _origin(run: Run) -> Path:

@@ -34,7 +34,7 @@ def inspect_command(
     from roboeval.policy.checkpoint import Checkpoint
     from roboeval.policy.loading import inspect_checkpoint
 
-    request = make_request(ckpt, config, options)
+    request = make_request(ckpt, config, options, to_run=False)
     if not isinstance(request.source, Checkpoint):
         raise ConfigError("A server doesn't describe its model, so there is nothing to inspect.")
     facts = inspect_checkpoint(request.source, request.config)

@@ -223,6 +223,8 @@ class PolicySpec(Frozen):
     ensemble_decay: float | None = None
     """The default for the option of that name."""
     inputs: dict[str, InputSpec] = {}
+    omit: Names = ()
+    """Inputs of the checkpoint's own not to feed, such as a camera that its training lacked."""
     action: ActionSpec = Field(default_factory=ActionSpec)
     stateful: bool | None = None
     """Whether the policy keeps state or randomness of its own. Found out if not given."""

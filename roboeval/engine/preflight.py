@@ -115,6 +115,7 @@ def _plan_and_load(
     named = [model.spec.factory, *model.spec.transforms.values(), *(task.env for task in tasks)]
     code = source_hashes(*named) | code
     _check_prompt(model, tasks)
+    _check_chunk_options(model, config)
 
     envs = held.enter_context(closing(Environments()))
     survey = _Survey(model, config, envs, tasks)
@@ -274,6 +275,16 @@ def _check_prompt(model: Model, tasks: Sequence[Task]) -> None:
         )
     if named := next((task.name for task in tasks if task.instruction), None):
         raise ConfigError(f"The task {named} has its own instruction. Drop policy.prompt.")
+
+
+def _check_chunk_options(model: Model, config: RolloutConfig) -> None:
+    asked = {
+        "--action-steps": (config.action_steps or 1) > 1,
+        "--latency-ms": bool(config.latency_ms),
+        "--ensemble-decay": config.ensemble_decay is not None,
+    }
+    if model.info.why_no_chunks and (flags := [flag for flag in asked if asked[flag]]):
+        raise ConfigError(f"{model.info.why_no_chunks}. Drop {' and '.join(flags)}.")
 
 
 def check_cameras(cameras: Sequence[str], env: EnvSpec) -> None:

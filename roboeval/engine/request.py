@@ -15,6 +15,7 @@ from roboeval.config.base import validated
 from roboeval.config.layers import (
     ConfigSource,
     Layer,
+    flattened,
     laid_over,
     layer_from,
     merged,
@@ -93,19 +94,28 @@ def results_folder(source: object, home: Path = Path()) -> Path:
 
 
 def make_request(
-    ckpt: object, config: ConfigSource, options: dict[str, Any], announce: bool = True
+    ckpt: object,
+    config: ConfigSource,
+    options: dict[str, Any],
+    announce: bool = True,
+    to_run: bool = True,
 ) -> Request:
     """Find the checkpoint, and merge the layers of its config.
 
-    Options win over `config`, and that over the training run's `roboeval.yaml`.
+    Options win over `config`, and that over the training run's `roboeval.yaml`. Under them all
+    is what the checkpoint says of its training, unless it isn't `to_run`, but only to be described.
     """
     with collected_warnings() as warnings:
-        request = _request(ckpt, config, options, log.info if announce else log.debug)
+        request = _request(ckpt, config, options, log.info if announce else log.debug, to_run)
     return dataclasses.replace(request, warnings=tuple(warnings))
 
 
 def _request(
-    ckpt: object, config: ConfigSource, options: dict[str, Any], say: Callable[..., None]
+    ckpt: object,
+    config: ConfigSource,
+    options: dict[str, Any],
+    say: Callable[..., None],
+    to_run: bool,
 ) -> Request:
     live = ckpt is not None and not isinstance(ckpt, str | os.PathLike)
     named = {} if live or ckpt is None else {"ckpt": ckpt}
@@ -124,7 +134,7 @@ def _request(
     elif asked["ckpt"].startswith(("ws://", "wss://")):
         request = Request(Server(asked["ckpt"]), validated(RolloutConfig, asked, "Bad options"))
     else:
-        request = _checkpoint_request(asked, say)
+        request = _checkpoint_request(asked, say, to_run)
     return _with_tasks(request, tasks or chosen_tasks(request.config))
 
 
@@ -136,7 +146,7 @@ def _with_tasks(request: Request, tasks: tuple[Task, ...]) -> Request:
     return dataclasses.replace(request, tasks=with_arguments(tasks, config.env_kwargs))
 
 
-def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
+def _checkpoint_request(asked: Layer, say: Callable[..., None], to_run: bool) -> Request:
     backend = asked.get("backend")
     checkpoint = find_checkpoint(asked["ckpt"], backend)
     takes_shared = not (checkpoint.is_demo or checkpoint.built_in or asked.get("resume"))
@@ -147,6 +157,8 @@ def _checkpoint_request(asked: Layer, say: Callable[..., None]) -> Request:
         asked = laid_over(layer_from(shared), asked)
         if asked.get("backend") != backend:
             checkpoint = find_checkpoint(asked["ckpt"], asked["backend"])
+    if to_run and not asked.get("resume"):
+        asked = _over_defaults(checkpoint, asked, say)
     config = validated(RolloutConfig, asked, "Bad options")
     checkpoint = file_to_run(checkpoint, config)
     say("checkpoint  %s", checkpoint.reference)
@@ -179,6 +191,20 @@ def _with_code_from(checkpoint: hub.Downloaded, asked: Layer) -> Layer:
         if section.get(key):
             section[key] = checkpoint.in_this_cache(section[key])
     return moved
+
+
+def _over_defaults(checkpoint: Checkpoint, asked: Layer, say: Callable[..., None]) -> Layer:
+    """The options, with those that the checkpoint's training implies where they leave a gap."""
+    defaults = checkpoint.format.default_options(checkpoint.path, asked)
+    given = {key: value for key, value in asked.items() if value or key not in defaults}
+    taken = [
+        f"{key} {','.join(value) if isinstance(value, tuple) else value}"
+        for key, value in flattened(defaults).items()
+        if key not in flattened(given)
+    ]
+    if taken:
+        say("as trained  %s", "; ".join(taken))
+    return merged(defaults, given)
 
 
 def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tuple[Task, ...]]:

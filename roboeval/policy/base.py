@@ -84,6 +84,8 @@ class ModelInfo:
     """What its family's names imply of how an environment feeds it. A spec can change any of it."""
     text_input: str | None = None
     """The name under which it takes a task's text whenever there is one, as a server does."""
+    why_no_chunks: str | None = None
+    """Set if it schedules its own actions, and so must be called on every step."""
 
 
 class BatchAxes(NamedTuple):
@@ -249,6 +251,10 @@ class PolicyFormat(ABC):
     @abstractmethod
     def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
         """The model, which must not change if its files are overwritten afterwards."""
+
+    def default_options(self, path: Path, asked: dict[str, Any]) -> dict[str, Any]:
+        """The options that its training implies, to go under those that the user has `asked`."""
+        return {}
 
     def metadata(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         """The text that an export stores beside its weights."""

@@ -23,7 +23,8 @@ _STEP_PATTERNS = (
     r"^(?:(?:model|checkpoint|ckpt|policy|snapshot|iter)[_-]?)?(\d+)$",
 )
 _STEP_FOLDER = re.compile(r"(?:(?:global_step|step|checkpoint|ckpt)[_=-]?)?(\d+)")
-_HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "pretrained_model")
+_HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt")
+_LEROBOT_FOLDER = re.compile(r"pretrained_model((?:_ema)?(?:_migrated)?)")
 
 
 @dataclass(frozen=True)
@@ -80,19 +81,25 @@ class Checkpoint:
         """Its training step, from the file's name or a folder named for nothing but a step."""
         step = step_in(self.path.stem)
         folder = self.path.parent
-        folder = folder.parent if folder.name == "pretrained_model" else folder
+        folder = folder.parent if _LEROBOT_FOLDER.fullmatch(folder.name) else folder
         if step is None and folder.parent.name != "runs":
             match = _STEP_FOLDER.fullmatch(folder.name)
             return int(match[1]) if match else None
         return step
 
     @property
+    def variant(self) -> str:
+        """What tells it from its step's plain weights, such as `-ema`. Empty for those."""
+        match = _LEROBOT_FOLDER.fullmatch(self.path.parent.name)
+        return match[1].replace("_", "-") if match else ""
+
+    @property
     def name(self) -> str:
         """What it is called within its training run, such as `step83124`."""
         if self.step is not None:
-            return f"step{self.step}"
+            return f"step{self.step}{self.variant}"
         if self.format.named_by_folder:
-            return self.training_run.name
+            return self.training_run.name + self.variant
         return self.built_in or self.factory or self.path.stem
 
     @property
@@ -104,7 +111,8 @@ class Checkpoint:
     def training_run(self) -> Path:
         """The nearest folder above that isn't just a holder of checkpoints."""
         for folder in self.path.parents:
-            holder = folder.name in _HOLDERS or _STEP_FOLDER.fullmatch(folder.name)
+            patterns = (_STEP_FOLDER, _LEROBOT_FOLDER)
+            holder = folder.name in _HOLDERS or any(p.fullmatch(folder.name) for p in patterns)
             if not holder or folder.parent.name == "runs":
                 return folder
         return self.path.parent

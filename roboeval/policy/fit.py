@@ -82,6 +82,7 @@ def _all_inputs(spec: PolicySpec, model: ModelInfo, env: EnvSpec) -> dict[str, I
     return {
         name: _completed(validated(InputSpec, each, f"policy.inputs.{name}"), ports.get(name))
         for name, each in (merged(usual, given) or guess_inputs(model, env)).items()
+        if name not in spec.omit
     }
 
 

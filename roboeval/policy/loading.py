@@ -60,6 +60,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[st
         inputs, outputs = policy.declared_ports()
         return facts | {
             "format": model.details.get("format", model.backend),
+            **({"type": model.details["policy_type"]} if "policy_type" in model.details else {}),
             **{key: value for key, value in model.details.items() if key == "applies"},
             "parameters": policy.parameter_count(),
             "inputs": {name: str(port) for name, port in inputs.items()} or None,

@@ -206,7 +206,13 @@ def checkpoints_under(root: Path) -> list[Checkpoint]:
 def _checkpoints_among(files: Iterable[Path]) -> list[Checkpoint]:
     visible = (file for file in files if not file.name.startswith("."))
     weights = [file for file in visible if not _NOT_WEIGHTS.search(file.name)]
-    return [Checkpoint(file) for file in main_files(weights)]
+    return [Checkpoint(file) for file in main_files(weights) if not _is_training_state(file)]
+
+
+def _is_training_state(file: Path) -> bool:
+    """Whether a file is among those from which LeRobot resumes its training."""
+    folder = file.parent
+    return folder.name == "training_state" and folder.with_name("pretrained_model").is_dir()
 
 
 def _in_training_run(name: str, path: Path) -> list[Checkpoint]:
@@ -231,6 +237,11 @@ def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
 def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkpoint:
     """The one match, counting weights and their export as one."""
     matches = _preferred(matches, backend)
+    names = {(found.training_run, f"{found.name}-ema") for found in matches}
+    averaged = [found for found in matches if (found.training_run, found.name) in names]
+    if len(averaged) == 1:
+        log.info("Its EMA weights are a checkpoint of their own: %s", averaged[0].path.parent)
+        matches = [found for found in matches if found not in averaged]
     if len({found.training_run for found in matches}) == 1:
         usable = [found for found in matches if backend in (None, found.backend)]
         if not usable:

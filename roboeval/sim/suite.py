@@ -174,11 +174,12 @@ def _read_suite(path: Path) -> list[Task]:
 
 
 def _picked(tasks: Sequence[Task], selectors: Sequence[str]) -> list[Task]:
-    """A selector is a name, `suite/name`, or failing those an index, which holds in each suite."""
+    """A selector is a name, `suite/name`, or failing those an index or a group, in each suite."""
     picked: set[int] = set()
     for selector in selectors:
         named = [at for at, t in enumerate(tasks) if selector in (t.name, f"{t.suite}/{t.name}")]
         numbered = [at for at, task in enumerate(tasks) if selector == str(task.index)]
+        numbered = numbered or [at for at, task in enumerate(tasks) if selector == task.group]
         if not (named or numbered):
             last = max(task.index or 0 for task in tasks)
             raise ConfigError(

@@ -142,6 +142,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 def _checkpoint_files(runs: Sequence[Run]) -> Iterator[tuple[str, Path]]:
     hash_once = functools.cache(sha256_of)  # A sweep's runs share their checkpoints.
     advice = "Drop --include-checkpoint."
+    packed: dict[str, str] = {}
     for run in runs:
         record = run.manifest.checkpoint if run.manifest else None
         if record is None or record.path is None or record.sha256 is None:
@@ -155,8 +156,16 @@ def _checkpoint_files(runs: Sequence[Run]) -> Iterator[tuple[str, Path]]:
             main, sha256 = record.path, record.sha256
             if record.weights and path != record.path:  # One Python policy may load many.
                 main, sha256 = record.weights, record.weights_sha256
-            name = file.relative_to(Path(main).parent).as_posix()
-            yield f"{layout.checkpoint_folder(sha256)}/{name}", file
+            if not file.is_relative_to(folder := Path(main).parent):
+                raise RunFolderError(f"{file} is a part of {folder}, but lies outside. {advice}")
+            inner = file.relative_to(folder).as_posix()
+            name = f"{layout.checkpoint_folder(sha256)}/{inner}"
+            if packed.setdefault(name, expected) != expected:
+                raise RunFolderError(
+                    f"Two checkpoints have the same {Path(main).name}, and differ in "
+                    f"{inner}. Archive their runs apart."
+                )
+            yield name, file
 
 
 def _write(out: Path, files: dict[str, Path]) -> None:
