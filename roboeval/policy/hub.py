@@ -18,6 +18,7 @@ from pathlib import Path, PurePosixPath
 from roboeval.errors import CheckpointError, first_line, listed, suggest
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.formats.onnx import external_data
+from roboeval.policy.formats.sb3 import owners_of_statistics
 from roboeval.policy.unsupported import describe_names, describe_transformers
 
 log = logging.getLogger(__name__)
@@ -175,7 +176,9 @@ class Repository:
             self._fetch(around)  # These may show that the gigabytes would be of no use.
             if what := describe_transformers(self._snapshot / weights[0].parent, self._name):
                 raise CheckpointError(what)
-        self._fetch([*weights, *around])
+        self._fetch(
+            [*weights, *around, *map(_File, owners_of_statistics(weights[0], self._useful))]
+        )
         return [self._snapshot / file for file in weights]
 
     def adopt(self, checkpoint: Checkpoint) -> Downloaded:

@@ -19,7 +19,7 @@ import torch
 from huggingface_hub import constants
 
 from roboeval import RoboevalError, load_run, rollout
-from tests.support import SEEK_GOAL, SLIDER, actions, write_onnx, write_yaml
+from tests.support import COUNTER, ROOT, SEEK_GOAL, SLIDER, actions, write_onnx, write_yaml
 
 QUICK = {"env": SLIDER, "episodes": 1, "max_steps": 3, "no_video": True}
 FLAGS = ("--env", SLIDER, "--episodes", 1, "--max-steps", 3)
@@ -217,6 +217,38 @@ def test_a_stable_baselines3_upload_runs_with_its_statistics(hub, cli):
         == 0
     )
     assert sorted(hub.sent) == sorted(needed)
+
+
+def test_a_zip_doesnt_get_the_statistics_that_are_named_after_another(hub, refused):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    sb3.SAC("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": [2]}).save("sac.zip")
+    env.save("statistics.pkl")
+    zips = ("best.zip", "final.zip", "other.zip", "sac_8_steps.zip")
+    files = dict.fromkeys(zips, Path("sac.zip").read_bytes())
+    pickles = ("final_vecnormalize.pkl", "sac_vecnormalize_8_steps.pkl")
+    hub.push(files | dict.fromkeys(pickles, Path("statistics.pkl").read_bytes()))
+    flags = ("--env", "Pendulum-v1", *FLAGS[2:], "--no-video", "--trust-checkpoint")
+    assert "has no statistics" in refused("rollout", "--ckpt", "hf://lab/reach/best.zip", *flags)
+    assert {"other.zip", "sac_8_steps.zip"}.isdisjoint(hub.sent)
+
+
+@pytest.mark.slow
+def test_an_rsl_rl_upload_runs_on_workers_and_from_its_archive(hub, cli):
+    folder = ROOT / "tests/fixtures/rsl_rl/3.1.2/gru"
+    needed = {name: (folder / name).read_bytes() for name in ("model_1.pt", "params/agent.yaml")}
+    hub.push(needed | {"exported/policy.pt": b"x"})
+    options = {"env": COUNTER, "episodes": 2, "seed": 2, "no_video": True}
+    run = rollout("hf://lab/reach", workers=2, **options)
+    np.testing.assert_allclose(actions(run, 1), np.loadtxt(folder / "actions.txt"), atol=1e-6)
+    assert (run.label, sorted(hub.sent)) == ("step1", sorted(needed))
+    assert cli("archive", run.path, "--include-checkpoint", "-o", "all.zip").code == 0
+    shutil.unpack_archive("all.zip", "unpacked")
+    [copy] = Path("unpacked").rglob("model_1.pt")
+    np.testing.assert_array_equal(actions(rollout(copy, **options), 1), actions(run, 1))
 
 
 def test_nothing_in_a_download_runs_without_trust(hub, refused):

@@ -1,6 +1,7 @@
 """Stable-Baselines3's zips give the actions of SB3's own loop."""
 
 import json
+import pickle
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -14,6 +15,7 @@ from sb3_contrib import TQC, RecurrentPPO
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     VecFrameStack,
@@ -185,6 +187,32 @@ def test_statistics_are_never_guessed(refused):
     assert "a.pkl, b.pkl" in refused("rollout", "--ckpt", "policy.zip", *FLAGS)
 
 
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+def test_an_off_policy_zip_shows_its_lost_statistics_if_observations_are_float64(
+    algorithm, refused
+):
+    name = "InvertedPendulum-v5"
+    trained(algorithm, VecNormalize(vec_env(name))).save("lost.zip")
+    command = ("rollout", "--ckpt", "lost.zip", "--env", name, *FLAGS[2:])
+    assert "trained with VecNormalize" in refused(*command)
+    for env in (vec_env(name), VecNormalize(vec_env(name), norm_obs=False)):
+        model = trained(algorithm, env)
+        model.save("plain.zip")
+        assert_same_actions(rollout("plain.zip", env=name, **OPTIONS), model, env)
+
+
+def test_a_zoo_folder_without_its_config_isnt_passed_over(refused):
+    env = VecNormalize(vec_env(PENDULUM))
+    model = trained(SAC, env)
+    model.save("policy.zip")
+    Path("policy").mkdir()
+    env.save("policy/vecnormalize.pkl")
+    assert_same_actions(rollout("policy.zip", env=PENDULUM, **OPTIONS), model, env)
+    write_yaml("policy/args.yml", algo="sac")
+    Path("policy/config.yml").touch()
+    assert "config.yml holds no settings" in refused("rollout", "--ckpt", "policy.zip", *FLAGS)
+
+
 def test_the_zoos_other_settings_are_refused_or_named(cli, refused):
     trained(PPO, vec_env(PENDULUM)).save("policy.zip")
     skip = {"rl_zoo3.wrappers.FrameSkip": {"skip": 2}}
@@ -247,10 +275,27 @@ def test_nothing_is_unpickled_without_trust(cli, refused, monkeypatch):
     assert facts["inputs"] == {"observation": "float32[?, 3]"}
 
 
+class WithoutGym(pickle.Unpickler):
+    def find_class(self, module, name):
+        if module.startswith(("gym.", "numpy.random")):
+            return type(name, (), dict.fromkeys(("__init__", "__setstate__"), lambda *_: None))
+        return super().find_class(module, name)
+
+
 def test_the_zoos_swimmer_gives_its_plain_loops_returns(shared):
-    checkpoint = shared / "policies/sb3_swimmer/Swimmer-v3.zip"
-    run = rollout(
-        checkpoint, env="Swimmer-v5", trust_checkpoint=True, no_video=True, episodes=5, out="run"
-    )
-    returns = run.summary.episode_rewards
-    np.testing.assert_allclose(returns, [274.80, 261.83, 275.25, 263.40, 274.75], atol=0.006)
+    """The loop runs here, since another processor's rounding moves a return by up to 0.2."""
+    folder = shared / "policies/sb3_swimmer"
+    options = {"trust_checkpoint": True, "no_video": True, "episodes": 2, "out": "run"}
+    run = rollout(folder, env="Swimmer-v5", **options)
+
+    env = VecNormalize(vec_env("Swimmer-v5", TimeFeatureWrapper), training=False, norm_reward=False)
+    with (folder / "Swimmer-v3/vecnormalize.pkl").open("rb") as file:
+        env.obs_rms = vars(WithoutGym(file).load())["obs_rms"]
+    replaced = dict.fromkeys(("learning_rate", "lr_schedule", "clip_range"), lambda _: 0.0)
+    replaced |= {"observation_space": env.observation_space, "action_space": env.action_space}
+    model = PPO.load(folder / "Swimmer-v3.zip", device="cpu", custom_objects=replaced)
+    for seed in (0, 1):
+        env.seed(seed)
+        [plain], _ = evaluate_policy(model, env, 1, return_episode_rewards=True, warn=False)
+        assert run.summary.episode_rewards[seed] == pytest.approx(plain, abs=1e-3)
+        assert plain > 250

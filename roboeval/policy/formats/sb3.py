@@ -13,11 +13,12 @@ import json
 import logging
 import os
 import pickle
+import pickletools
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -83,7 +84,9 @@ def _zoo_folders(path: Path) -> list[Path]:
 
     def has_config(folder: Path) -> bool:
         config = folder / "config.yml"
-        return os.path.isfile(config) and b"n_timesteps" in config.read_bytes()
+        return os.path.isfile(config) and (
+            b"n_timesteps" in config.read_bytes() or os.path.isfile(folder / "args.yml")
+        )
 
     for folder in (path.with_suffix(""), path.parent):  # As trained, and as on a model hub.
         if has_config(folder):
@@ -103,7 +106,7 @@ def _saved_normalisers(folder: Path) -> list[Path]:
     return found
 
 
-def _words(path: Path) -> list[str]:
+def _words(path: PurePath) -> list[str]:
     """The words of a name, which a zip shares with the statistics that are named after it."""
     return re.findall(r"[^\W_]+", re.sub(r"vec_?norm(ali[sz]e)?", "_", path.stem.lower()))
 
@@ -114,10 +117,19 @@ def _statistics_files(path: Path) -> list[Path]:
     if own := [each for each in beside if _words(each) == _words(path)]:
         return own
     subfolders = [each for each in _zoo_folders(path) if each != path.parent]
+    subfolders = subfolders or [path.with_suffix("")]  # The statistics may be all that was copied.
     if in_zoo := [file for each in subfolders for file in _saved_normalisers(each)]:
         return in_zoo
     taken = [_words(each) for each in path.parent.glob("*.zip")]
     return [each for each in beside if _words(each) not in taken and not _STEP.search(each.stem)]
+
+
+def owners_of_statistics(path: PurePath, files: Collection[PurePath]) -> list[PurePath]:
+    """The zips that must lie beside this one, or their statistics could be taken for its own."""
+    beside = [each for each in files if each.parent == path.parent and path.suffix == ".zip"]
+    named = [_words(each) for each in beside if each.suffix == ".pkl"]
+    zips = [each for each in beside if each.suffix == ".zip" and not _STEP.search(each.stem)]
+    return [] if _words(path) in named else [each for each in zips if _words(each) in named]
 
 
 def _at_most_one(found: list[Path], what: str, path: Path) -> Path | None:
@@ -205,7 +217,7 @@ def _statistics(path: Path, data: Mapping[str, Any], zoo_normalises: Any) -> Pat
         return file
     if zoo_normalises:
         sign = "Its config.yml says `normalize`"
-    elif kept_original and "gae_lambda" in data:
+    elif kept_original and ("gae_lambda" in data or _was_rounded(data)):
         sign = "It was trained with VecNormalize"
     elif _saved_normalisers(path.parent):
         sign = "Other checkpoints in its folder have a VecNormalize"
@@ -216,6 +228,16 @@ def _statistics(path: Path, data: Mapping[str, Any], zoo_normalises: Any) -> Pat
         f"beside it as {path.stem}_vecnormalize.pkl. If its observations weren't normalised, set "
         "policy.factory_kwargs.normalize to false."
     )
+
+
+def _was_rounded(data: Mapping[str, Any]) -> bool:
+    """Whether the last observation was made float32, as VecNormalize does. It unpickles nothing."""
+
+    def has_float32(key: str) -> bool:
+        pickled = base64.b64decode((data.get(key) or {}).get(":serialized:", ""))
+        return bool(pickled) and any(value == "f4" for _, value, _ in pickletools.genops(pickled))
+
+    return has_float32("_last_obs") and not has_float32("_last_original_obs")
 
 
 @contextmanager
