@@ -157,6 +157,14 @@ def test_a_config_that_isnt_the_files_is_refused(refused):
     assert "MyActorCritic" in refused(*COMMAND)
 
 
+def test_a_fault_in_the_config_is_named_with_its_place(refused):
+    copy_of("2.3.3/mlp")
+    edit_agent(lambda config: config.update(clip_actions="high"))
+    assert "clip_actions must be a number, not 'high'" in refused(*COMMAND)
+    AGENT.write_text("policy:\n\tactivation: selu\n")
+    assert "line 2" in refused(*COMMAND)
+
+
 def plain_actor():
     linear, selu = torch.nn.Linear, torch.nn.SELU
     return torch.nn.Sequential(linear(2, 5), selu(), linear(5, 4), selu(), linear(4, 2))

@@ -200,6 +200,8 @@ def _check_settings(actor: _Actor, settings: Mapping[str, Any], path: Path) -> N
         raise CheckpointError(f"{path} was trained with a network_cfg. {_OTHERWISE}")
     if kind and _last_name(kind) not in _CLASSES:
         raise CheckpointError(f"{path} is a {kind}, whose code roboeval doesn't have. {_OTHERWISE}")
+    if isinstance(limit := settings["clip_actions"], str) or limit is True:
+        raise CheckpointError(f"For {path}, clip_actions must be a number, not {limit!r}.")
     if settings["obs_normalization"] is True and not actor.part("obs_normalizer."):
         raise CheckpointError(
             f"{path} holds no normaliser, but its config says that observations were normalised. "
@@ -210,7 +212,7 @@ def _check_settings(actor: _Actor, settings: Mapping[str, Any], path: Path) -> N
 def _ask(path: Path, what: str, example: str, facts: dict[str, Any]) -> NotLoadedError:
     return NotLoadedError(
         f"{path} is from rsl_rl, which doesn't save the actor's {what}. Put the training run's "
-        f"params/agent.yaml beside it, or give it in a roboeval.yaml there, such as "
+        f"params/agent.yaml beside it, or give it in a file for --config, such as "
         f"`policy: {{factory_kwargs: {{{example}}}}}`.",
         facts,
     )

@@ -33,7 +33,11 @@ def read_training_config(path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(path.read_bytes(), _DataOnly)
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise CheckpointError(f"Can't read {path}: {first_line(error)}") from None
+        mark = getattr(error, "problem_mark", None)
+        why = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        )
+        raise CheckpointError(f"Can't read {path}: {why}") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds no settings. Copy it from the training run again.")
     return content
