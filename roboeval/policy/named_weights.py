@@ -48,7 +48,8 @@ class WithWeights(Checkpoint):
     @property
     def name(self) -> str:
         if self.step is not None:
-            return f"step{self.step}"
+            inside = self.weights / "any" if self.weights.is_dir() else self.weights
+            return f"step{self.step}{Checkpoint(inside).variant}"
         return self.weights.name if self.weights.is_dir() else self.weights.stem
 
     @property

@@ -44,6 +44,13 @@ def test_ema_weights_are_a_checkpoint_of_their_own_and_training_state_is_none():
         assert find_checkpoint(name).path.parent == STEP.absolute() / "pretrained_model_ema"
 
 
+def test_ema_weights_keep_their_name_when_a_python_policy_loads_them():
+    Path("policy.py").touch()
+    folder = write(STEP / "pretrained_model_ema")
+    for weights in (folder, folder / "model.safetensors"):
+        assert find_checkpoint(f"policy.py:load@{weights}").label == "step1000-ema"
+
+
 def test_compare_tells_a_steps_runs_from_those_of_its_ema_weights(cli):
     for name in ("pretrained_model", "pretrained_model_ema"):
         (STEP / name).mkdir(parents=True)

@@ -311,3 +311,16 @@ def test_a_type_with_processors_of_its_own_for_libero_is_refused_there():
 
     with pytest.raises(ConfigError, match="gives xvla the processors"):
         _check_suits_libero(make_policy_config("xvla", device="cpu"), None)
+
+
+def test_on_libero_the_trainings_camera_names_are_followed_and_its_rate_is_checked():
+    pytest.importorskip("libero")
+    state, action = (statistics_around(torch.zeros(n), torch.full((n,), 0.3)) for n in (8, 7))
+    cameras = {"observation.images.image": (32, 32)}
+    folder = save_policy(Path("act"), "act", cameras, state, action, **SETTINGS["act"])
+    env = {"type": "libero", "task": "libero_goal", "task_ids": [0], "episode_length": 1, "fps": 10}
+    env["camera_name_mapping"] = {"robot0_eye_in_hand_image": "image"}
+    (folder / "train_config.json").write_text(json.dumps({"env": env}))
+    manifest = rollout(folder, **OPTIONS).manifest
+    assert manifest.config["policy"]["inputs"]["observation.images.image"]["camera"] == "image2"
+    assert sum("env.fps 10" in each for each in manifest.warnings) == 1

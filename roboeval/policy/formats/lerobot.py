@@ -68,7 +68,7 @@ class LeRobotFormat(PolicyFormat):
 
     def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
         path, folder = checkpoint.path, checkpoint.path.parent
-        _check_has_processors(folder)
+        _check_has_processors(checkpoint)
         if not config.trust_checkpoint and (found := next(_code_named(path), None)):
             raise CheckpointError(f"{found[0]} names code to import: {found[1]}. {OPT_IN}")
         weights = _weight_files(path)
@@ -140,19 +140,25 @@ def _inside(folder: Path, name: object) -> Path:
     return folder / name
 
 
-def _check_has_processors(folder: Path) -> None:
+def _check_has_processors(checkpoint: Checkpoint) -> None:
+    folder = checkpoint.path.parent
     missing = [name for name in _PROCESSORS if not (folder / name).is_file()]
     if len(missing) == 1:
         raise CheckpointError(f"{folder} has no {missing[0]}. Copy the checkpoint again.")
     if missing:
-        # Only a training run's folder is surely the user's to write beside.
-        parent = folder.parent if folder.name.startswith("pretrained_model") else Path.cwd()
-        migrated = str(parent / f"{folder.name}_migrated")
+        # Only a training run's folder is surely the user's to write beside. A path into the Hub's
+        # cache would also make a download's roboeval.yaml a trusted one.
+        is_download = checkpoint.reference != str(checkpoint.path)
+        is_own = folder.name.startswith("pretrained_model") and not is_download
+        name = checkpoint.name if is_download else folder.name
+        migrated = str((folder.parent if is_own else Path.cwd()) / f"{name}_migrated")
+        trained = folder / "train_config.json"  # The migration leaves it behind.
+        copy = f"copy {trained} into the new folder, " if trained.is_file() else ""
         command = ["python", "-m", "lerobot.processor.migrate_policy_normalization"]
         command += ["--pretrained-path", str(folder), "--output-dir", migrated]
         raise CheckpointError(
             f"{folder} has no {missing[0]}, as it is from before LeRobot's processors. Run\n"
-            f"  {shlex.join(command)}\nand then give --ckpt {shlex.quote(migrated)}"
+            f"  {shlex.join(command)}\n{copy}and then give --ckpt {shlex.quote(migrated)}"
         )
 
 

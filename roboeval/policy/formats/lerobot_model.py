@@ -317,8 +317,17 @@ def _usual_inputs(
     ports: Mapping[str, Port], settings: Any, trained_on: TrainingEnv | None, env: EnvSpec
 ) -> Inputs:
     """The state key or camera that each of LeRobot's feature names stands for."""
+    renamed: dict[str, str] = {}
     if "image2" in env.cameras and "robot0_eef_pos" in env.state:
         _check_suits_libero(settings, trained_on)
+        if trained_on and trained_on.type == "libero":
+            renamed = trained_on.libero_cameras
+            if trained_on.fps not in (None, env.control_hz):
+                log.warning(
+                    "train_config.json has env.fps %g, and LIBERO runs at %g Hz here. If the "
+                    "policy acted at another rate in training, its score will be off.",
+                    *(trained_on.fps, env.control_hz),
+                )
     inputs: Inputs = {}
     for name in ports:
         feature = name.removeprefix("observation.")
@@ -327,6 +336,7 @@ def _usual_inputs(
             inputs[name] = {"state": next((k for k in _STATE_KEYS if k in env.state), only)}
         elif feature.startswith("image"):
             camera = feature.partition(".")[2]
+            camera = renamed.get(camera, camera)
             observed = f"pixels.{camera}".removesuffix(".")
             inputs[name] = {"camera": observed if observed in env.cameras else camera or observed}
         elif name not in ("noise", "task"):

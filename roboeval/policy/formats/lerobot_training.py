@@ -14,6 +14,7 @@ from roboeval.errors import CheckpointError, first_line
 
 _GYMNASIUM = ("aloha", "pusht")
 _SUITES = ("libero", "metaworld")
+_LIBERO_CAMERAS = {"agentview_image": "image", "robot0_eye_in_hand_image": "image2"}
 
 
 class TrainingEnv(BaseModel):
@@ -28,6 +29,7 @@ class TrainingEnv(BaseModel):
     episode_length: PositiveInt | None = None
     instruction: str | None = None
     control_mode: str = "relative"
+    camera_name_mapping: dict[str, str] | None = None
 
     @model_validator(mode="after")
     def _names_liberos_suites(self) -> Self:
@@ -39,6 +41,12 @@ class TrainingEnv(BaseModel):
     def gymnasium_id(self) -> str | None:
         """None for a suite."""
         return f"gym_{self.type}/{self.task}" if self.type in _GYMNASIUM else None
+
+    @property
+    def libero_cameras(self) -> dict[str, str]:
+        """Our name for each of LIBERO's cameras, by the name that training gave it."""
+        renamed = self.camera_name_mapping or {}
+        return {name: _LIBERO_CAMERAS.get(camera, camera) for camera, name in renamed.items()}
 
     @property
     def _names(self) -> tuple[str, ...]:
