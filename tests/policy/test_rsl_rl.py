@@ -165,6 +165,15 @@ def test_a_fault_in_the_config_is_named_with_its_place(refused):
     assert "line 2" in refused(*COMMAND)
 
 
+@pytest.mark.slow
+def test_an_export_that_samples_isnt_taken_for_the_mean(cli, refused):
+    copy_of("2.3.3/mlp")
+    options = ("--env", COUNTER, "--config", write_yaml("sampling.yaml", stochastic=True))
+    assert cli("export", "--ckpt", CKPT, "-o", "runs/x/model_1.onnx", *options).code == 0
+    message = refused("rollout", "--ckpt", "step1", "--env", COUNTER, "--deterministic")
+    assert "no deterministic" in message
+
+
 def plain_actor():
     linear, selu = torch.nn.Linear, torch.nn.SELU
     return torch.nn.Sequential(linear(2, 5), selu(), linear(5, 4), selu(), linear(4, 2))

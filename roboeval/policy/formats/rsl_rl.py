@@ -29,6 +29,7 @@ from roboeval.policy.base import Inputs, Model, Port
 from roboeval.policy.fit import vector_keys
 from roboeval.policy.formats.torch import TorchFormat
 from roboeval.policy.formats.training_config import (
+    action_spec,
     asks_for_samples,
     read_training_config,
     users_settings,
@@ -290,7 +291,7 @@ def _load(checkpoint: Checkpoint, config: RolloutConfig) -> Model:
     if kind and asks_for_samples(config):  # As an input, noise is the same at any batch size.
         width = len(actor.layers[-1]) // (1 if kind == _GAUSSIAN else 2)
         inputs["noise"], ports["noise"] = {"noise": (width,)}, Port((None, width), "float32")
-    action: dict[str, Any] = {"output": "actions", "deterministic_output": "actions"}
+    action = action_spec(config)
     if limit := settings["clip_actions"]:  # Isaac Lab's and mjlab's wrappers do this.
         action["clip"] = (-limit, limit) if isinstance(limit, int | float) else limit
         applies.append(f"actions clipped at {limit}")

@@ -29,6 +29,7 @@ from roboeval.errors import CheckpointError, NotLoadedError, RoboevalError, firs
 from roboeval.policy.base import Inputs, Model, PolicyFormat, Port
 from roboeval.policy.fit import vector_keys
 from roboeval.policy.formats.training_config import (
+    action_spec,
     asks_for_samples,
     read_training_config,
     users_settings,
@@ -295,7 +296,7 @@ def _load(path: Path, config: RolloutConfig) -> Model:
         "call": "dict",
         "horizon": 1,
         "inputs": inputs,
-        "action": {"output": "actions", "deterministic_output": "actions"},
+        "action": action_spec(config),
     }
     if samples and data.get("use_sde"):  # Its noise is drawn at the reset, where no probe looks.
         own["stateful"] = True

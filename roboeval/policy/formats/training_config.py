@@ -55,3 +55,9 @@ def asks_for_samples(config: RolloutConfig) -> bool:
     """Whether actions are to be sampled, as in training."""
     in_spec = config.policy.action.deterministic is False
     return config.stochastic or (in_spec and not config.deterministic)
+
+
+def action_spec(config: RolloutConfig) -> dict[str, Any]:
+    """The `action` of a model that is built to sample or not. Its export can't switch either."""
+    mean = {} if asks_for_samples(config) else {"deterministic_output": "actions"}
+    return {"output": "actions", **mean}
