@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import pickle
 import re
 import traceback
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 _NOT_THE_USERS = ("roboeval.", "contextlib", "importlib", "functools", "torch.nn.modules.module")
 
@@ -100,8 +102,58 @@ class DivergedError(RoboevalError):
     """The simulation became unstable."""
 
 
+class ModelLostError(RoboevalError):
+    """The process that held a shared model has died."""
+
+
+class Relayed(NamedTuple):
+    """An exception on its way to another process, which needn't import the library that raised it.
+
+    Args:
+        pickled: The exception itself, if it is Python's or roboeval's own.
+    """
+
+    name: str
+    message: str
+    traceback: str
+    pickled: bytes | None
+    cause: Relayed | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Relayed:
+        message, pickled = "", None
+        with suppress(Exception):  # Its own __str__ may be broken, or what it holds can't be sent.
+            message = str(error)
+            plain = all(isinstance(each, str | int | dict | None) for each in error.args)
+            if plain and type(error).__module__ in ("builtins", __name__):
+                pickled = pickle.dumps(error)
+        cause = cls.of(error.__cause__) if error.__cause__ else None
+        return cls(type(error).__name__, message, users_traceback(error), pickled, cause)
+
+    def error(self) -> BaseException:
+        """The exception, or one with its name and message, whose traceback is the original's."""
+        error: BaseException
+        if self.pickled:
+            error = pickle.loads(self.pickled)
+        else:
+            error = type(self.name, (Exception,), {})(self.message)
+        error.__cause__ = self.cause.error() if self.cause else None
+        vars(error)["relayed_traceback"] = self.traceback
+        if not isinstance(error, RoboevalError):
+            error.add_note(f"In a worker:\n{self.traceback}")
+        return error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a model call failed for lack of memory, in Python, torch or ONNX Runtime."""
+    said = re.search(r"(?i)out ?of ?memory|(failed to|can't) allocate|bad_alloc", repr(error))
+    return isinstance(error, MemoryError) or bool(said)
+
+
 def users_traceback(error: BaseException) -> str:
     """The traceback from the first frame that isn't roboeval's, or all of it if none is."""
+    if relayed := vars(error).get("relayed_traceback"):
+        return str(relayed)
     frame = error.__traceback__
     while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.tb_next

@@ -56,6 +56,13 @@ ParityEpisodes = Annotated[
 Atol = Annotated[float, Option(metavar="X", min=0, help="The absolute error that is allowed.")]
 Rtol = Annotated[float, Option(metavar="X", min=0, help="The relative error allowed on top.")]
 Workers = Annotated[str | None, Option(metavar="N|auto", help="Processes. [default: 1]")]
+ModelCopies = Annotated[
+    int | None,
+    Option(metavar="M", help="Copies of the model that workers share. [default: one for each GPU]"),
+]
+BatchSize = Annotated[
+    int | None, Option(metavar="N", help="Episodes that share each model call. [default: 1]")
+]
 Threads = Annotated[
     int | None, Option(metavar="N", help="For each worker. [default: its share of the cores]")
 ]

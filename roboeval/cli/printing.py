@@ -51,6 +51,7 @@ def describe_run(run: Run) -> str:
         "reward": _reward(summary),
     }
     phases = _phase_table(summary.timing_summary) + _percentiles(manifest.forward_step_ms)
+    phases += _what_times_mean(manifest)
     lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
     parts = (lines, _task_table(run), phases, f"folder      {short_path(run.path)}")
     return "\n\n".join(filter(None, parts))
@@ -173,6 +174,21 @@ def _percentiles(latency: Latency | None) -> str:
         f"\nforward steps: p50 {latency.p50:.2f}, p95 {latency.p95:.2f}, p99 {latency.p99:.2f} ms; "
         f"{latency.share_over_control_period:.1%} of steps took over the control period"
     )
+
+
+def _what_times_mean(manifest: Manifest) -> str:
+    if manifest.timing_method == "on-demand":
+        return ""
+    text = (
+        "\nEach episode is charged its share of a call and none of its wait: a cost, not a latency."
+    )
+    if calls := manifest.shared_calls:
+        text += (
+            f"\nshared model: {calls.copies} for {manifest.config['workers']} workers, "
+            f"{calls.mean_batch:.1f} rows a call, busy {calls.busy_share:.0%} of the time; "
+            f"a row waited {calls.mean_wait_ms:.1f} ms on average"
+        )
+    return text
 
 
 def size_text(size: int) -> str:

@@ -76,12 +76,11 @@ def rollout_command(
     trust_checkpoint: shared.Trust = None,
     workers: shared.Workers = None,
     threads: shared.Threads = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="Episodes that share each model call. [default: 1]")
-    ] = None,
+    model_copies: shared.ModelCopies = None,
+    batch_size: shared.BatchSize = None,
     ray: shared.Ray = None,
     gpus_per_worker: Annotated[
-        float | None, Option(metavar="N", help="GPUs for each worker to ask of Ray.")
+        float | None, Option(metavar="N", help="GPUs to ask of Ray for each copy of the model.")
     ] = None,
     resume: Annotated[
         Path | None, Option(metavar="DIR", help="Finish a run, or extend it with --episodes.")

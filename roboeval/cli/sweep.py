@@ -58,6 +58,8 @@ def sweep_command(
     trust_checkpoint: shared.Trust = None,
     workers: shared.Workers = None,
     threads: shared.Threads = None,
+    model_copies: shared.ModelCopies = None,
+    batch_size: shared.BatchSize = None,
     ray: shared.Ray = None,
 ) -> None:
     """Run checkpoints crossed with config values, on shared seeds. Run it again to resume.

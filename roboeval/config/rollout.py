@@ -97,13 +97,15 @@ class RolloutConfig(Frozen):
     backend: OfPolicy[Literal["torch", "onnx"] | None] = None
     device: OfPolicy[str] = "auto"
     workers: Execution[Annotated[Count, Field(le=10_000)] | Literal["auto"] | None] = None
-    """Processes that run episodes. One if not given, or `auto` on a Ray cluster."""
+    """Processes that run episodes. One if not given, or `auto` with `ray` or `model_copies`."""
+    model_copies: Execution[Annotated[Count, Field(le=10_000)] | None] = None
+    """Processes that hold the model for the workers. One for each GPU if not given, else none."""
     batch_size: OfPolicy[Annotated[Count, Field(le=4096)]] = 1
     """Episodes that share each model call."""
     ray: Execution[str | None] = None
     """The address of a Ray cluster to run on."""
     gpus_per_worker: Execution[NonNegativeFloat] = 0
-    """What each worker asks of that cluster, beside `threads` CPUs."""
+    """What each copy of the model asks of that cluster, beside `threads` CPUs."""
     episode_timeout: Execution[PositiveFloat | None] = None
     """Seconds of wall time, after which an episode's worker is ended."""
     resume: Execution[Path | None] = None
@@ -158,8 +160,11 @@ class RolloutConfig(Frozen):
     def _no_contradiction(self) -> Self:
         if self.ray and self.latency_ms == "measured":
             raise ValueError("latency is measured on this machine, not Ray's. Give it as a number.")
-        if self.episode_timeout and self.batch_size > 1:
-            raise ValueError("episodes in a batch share their time, so they can't have a timeout.")
+        if self.episode_timeout and self.batch_size > 1 and not self.model_copies:
+            raise ValueError(
+                "episodes in a batch share their time, so they can't have a timeout. With "
+                "model_copies, each has a process of its own."
+            )
         if self.deterministic and self.stochastic:
             raise ValueError("choose one of deterministic and stochastic.")
         if self.stop_on_success and self.success_rule == "final":

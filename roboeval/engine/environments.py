@@ -41,31 +41,55 @@ class Environments:
         self.views: Sequence[View] = ()
         self.model_hashes: dict[str, str | None] = {}
         self._open: list[Env] = []
-        self._idle: list[tuple[str, Env]] = []
+        self._idle: list[tuple[Task, Env]] = []
+        self._spare: tuple[Task, Env] | None = None
 
     def open(self, task: Task) -> Env:
-        """Make a new environment, in place of one that is idle."""
+        """An environment that is as good as new, in place of one that is idle."""
         if self._idle:
             self._close(self._idle.pop(0)[1])
-        env = make_env(task.env, task.env_kwargs)
-        self._open.append(env)
+        spare, self._spare = self._spare, None
+        if spare and spare[0] == task:
+            env = spare[1]
+        else:
+            if spare:
+                self._close(spare[1])
+            env = make_env(task.env, task.env_kwargs)
+            self._open.append(env)
         self.model_hashes[task.name] = None if task.source_hash else model_hash(env)
         return env
 
+    def open_ahead(self, task: Task) -> None:
+        """Have an environment ready for the next `open`, if that is of this task."""
+        self._spare = task, self.open(task)
+
+    def end_run(self) -> None:
+        """Close the environments, but for one that a later run can use as if it were new.
+
+        That is a benchmark's, which takes seconds to build. The user's own may have been edited.
+        """
+        candidates = [*self._idle, *([self._spare] if self._spare else [])]
+        reusable = (e for e in candidates if e[0].protocol or getattr(e[1], "is_reusable", False))
+        self._spare = next(reusable, None)
+        self._idle.clear()
+        for env in self._open[::-1]:
+            if not (self._spare and env is self._spare[1]):
+                self._close(env)
+
     def put_back(self, task: Task, env: Env) -> None:
         """Keep an environment for the task's next episode."""
-        self._idle.append((task.name, env))
+        self._idle.append((task, env))
 
     @contextmanager
     def borrowed(self, plan: TaskPlan) -> Iterator[Env]:
         """An environment of a planned task, for the length of one episode."""
-        own = [at for at, (name, _) in enumerate(self._idle) if name == plan.task.name]
+        own = [at for at, (task, _) in enumerate(self._idle) if task.name == plan.task.name]
         env = self._idle.pop(own[-1])[1] if own else self._open_as_planned(plan)
         yield env
         self.put_back(plan.task, env)
 
     def close(self) -> None:
-        self._idle.clear()
+        self._idle, self._spare = [], None
         while self._open:
             self._close(self._open[-1])
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import numpy as np
-
+from roboeval.engine.calls import OwnModel, SharedModel
 from roboeval.engine.environments import Environments, hash_of_start, start_trial
 from roboeval.engine.episode import Reply, run_steps
 from roboeval.engine.plan import Plan, Stream, Trial, derived_seed, seed_globals
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.repeatability import Opening, check_repeatable
 from roboeval.engine.videos import LiveVideo
-from roboeval.policy.base import Arrays, Call, Model
+from roboeval.policy.base import Arrays, Model
 from roboeval.sim.env import as_flag
 from roboeval.store import layout
 from roboeval.store.episode import Episode
@@ -32,9 +30,15 @@ class Evaluator:
         cleanup: Closes them, and leaves the process as it was found.
     """
 
-    def __init__(self, plan: Plan, model: Model, envs: Environments, cleanup: ExitStack) -> None:
-        self.plan, self.model, self.envs = plan, model, envs
-        self._call, self._cleanup = Call.of(plan.spec), cleanup
+    def __init__(
+        self, plan: Plan, model: Model | SharedModel, envs: Environments, cleanup: ExitStack
+    ) -> None:
+        self.plan, self.model, self.envs, self._cleanup = plan, model, envs, cleanup
+        self._calls = (
+            OwnModel(model, plan.spec, plan.config.batch_size)
+            if isinstance(model, Model)
+            else model
+        )
 
     def run(self, trials: Sequence[Trial], folder: Path) -> Generator[Episode, None, None]:
         """Run the trials, and yield each episode once it is saved in the run's `folder`.
@@ -42,7 +46,7 @@ class Evaluator:
         Up to `batch_size` are under way at once, and share each model call. One that ends makes
         room for the next before the next call.
         """
-        unstarted, batch_size = deque(trials), self.plan.config.batch_size
+        unstarted, batch_size = deque(trials), self._calls.batch_size
         waiting: dict[_Running, Arrays] = {}
         try:
             while unstarted or waiting:
@@ -51,7 +55,7 @@ class Evaluator:
                     if result := _advance(episode, None, waiting):
                         yield result
                     continue
-                replies = serve(self.model, self._call, list(waiting.values()))
+                replies = self._calls.answer(list(waiting.values()))
                 for episode, reply in zip(list(waiting), replies, strict=True):
                     if result := _advance(episode, reply, waiting):
                         yield result
@@ -69,7 +73,8 @@ class Evaluator:
     def close(self) -> None:
         """Release the model and the environments. Closing twice does no harm."""
         self._cleanup.close()
-        vars(self).pop("model", None)
+        for name in ("model", "_calls"):
+            vars(self).pop(name, None)
 
     def _episode(self, trial: Trial, run_folder: Path) -> _Running:
         task = self.plan.tasks[trial.task]
@@ -79,7 +84,7 @@ class Evaluator:
                 recorder, failure = Recorder(self.plan, trial, video.after_step), None
                 try:
                     seed_globals(trial.seed)
-                    self.model.reset(derived_seed(trial.seed, Stream.POLICY))
+                    self._calls.reset(derived_seed(trial.seed, Stream.POLICY))
                     at_reset = start_trial(env, trial)
                     recorder.success_at_reset = as_flag(getattr(at_reset, "success", None))
                     recorder.start_hash = hash_of_start(env, task.starts_in_pixels)
@@ -109,22 +114,3 @@ def _advance(
         waiting.pop(episode, None)
         return end.value  # type: ignore[no-any-return]
     return None
-
-
-def serve(model: Model, call: Call, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
-    """Answer some episodes' inputs in one model call, and charge each an equal share of its time.
-
-    If the call fails, each is tried alone, so that an error goes to the episode that caused it.
-    """
-    count, started = len(requests), time.perf_counter()
-    try:
-        inputs = requests[0]
-        if count > 1:
-            inputs = {name: np.concatenate([each[name] for each in requests]) for name in inputs}
-        on_device = model.to_device(inputs)
-        moved = time.perf_counter()
-        outputs = model.predict(on_device, call)
-    except (Exception, SystemExit) as error:
-        return [error] if count == 1 else [serve(model, call, [alone])[0] for alone in requests]
-    transfer_s, inference_s = (moved - started) / count, (time.perf_counter() - moved) / count
-    return [Reply(outputs, at, transfer_s, inference_s) for at in range(count)]

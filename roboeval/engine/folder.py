@@ -29,12 +29,12 @@ from roboeval.store.manifest import (
     Manifest,
     Provenance,
     RunStatus,
+    SharedCalls,
     TaskRecord,
     read_manifest,
 )
 from roboeval.store.run import Run, conclude
 from roboeval.store.score import Score, score_warnings
-from roboeval.user_code import code_hashes
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,10 @@ class RunFolder:
             log.warning("%s", warning)
         self._update(warnings=[*self.manifest.warnings, *warnings])
 
+    def note_shared_calls(self, calls: SharedCalls | None) -> None:
+        """Record how a shared model's calls were batched."""
+        self._update(shared_calls=calls or self.manifest.shared_calls)
+
     def note_nodes(self, theirs: Provenance | None) -> None:
         """Record the node of a cluster that ran the episodes, if one did, and not this machine."""
         if theirs is None:
@@ -90,6 +94,7 @@ class RunFolder:
             checkpoint=self.manifest.checkpoint.model_copy(update=name),
             started_at=before.started_at,
             raced=before.raced or self.manifest.raced,
+            shared_calls=before.shared_calls,
             warnings=before.warnings,
         )
         if Fingerprint.of(before).unverified(Fingerprint.of(self.manifest)):
@@ -156,7 +161,10 @@ def open_run_folder(prepared: Prepared) -> Iterator[RunFolder]:
 def new_manifest(prepared: Prepared) -> Manifest:
     """The `run.json` of a plan, before any episode."""
     plan = prepared.plan
-    beside_loop = {"other_workers": plan.workers - 1, "video_workers": video_workers(plan)}
+    beside_loop = {"other_workers": plan.counts.workers - 1, "video_workers": video_workers(plan)}
+    timing_method = "batched" if plan.config.batch_size > 1 else "on-demand"
+    if plan.counts.copies:
+        beside_loop["model_copies"], timing_method = plan.counts.copies, "shared"
     manifest = Manifest(
         format_version=FORMAT_VERSION if len(plan.tasks) > 1 else 1,
         status="running",
@@ -165,7 +173,7 @@ def new_manifest(prepared: Prepared) -> Manifest:
         config=plan.as_config().model_dump(mode="json", exclude={"out", "resume"}),
         control_hz=plan.tasks[0].spec.control_hz,
         provenance=prepared.provenance.model_copy(update={"beside_loop": beside_loop}),
-        timing_method="batched" if plan.config.batch_size > 1 else "on-demand",
+        timing_method=timing_method,
         raced=plan.request.raced,
         score=Score.of([]),
         tasks=_task_records(plan),
@@ -176,7 +184,6 @@ def new_manifest(prepared: Prepared) -> Manifest:
 
 
 def _task_records(plan: Plan) -> dict[str, TaskRecord]:
-    code = {env: code_hashes({"env": env}) for env in {each.task.env for each in plan.tasks}}
     return {
         each.task.name: TaskRecord(
             **each.task.model_dump(exclude={"max_steps"}),
@@ -185,7 +192,7 @@ def _task_records(plan: Plan) -> dict[str, TaskRecord]:
             hold=each.hold,
             cameras=each.cameras,
             model_hash=each.model_hash,
-            code_sha256=code[each.task.env],
+            code_sha256=each.code_sha256,
             score=Score.of([]),
         )
         for each in plan.tasks

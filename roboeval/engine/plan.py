@@ -17,6 +17,8 @@ from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
 from roboeval.engine.request import Request
+from roboeval.policy.base import Arrays
+from roboeval.policy.checkpoint import Checkpoint
 from roboeval.sim.control import HoldKind
 from roboeval.store.manifest import CheckpointRecord
 
@@ -42,6 +44,28 @@ def trial_at(index: int, tasks: Sequence[Task], first_seed: int) -> Trial:
     return Trial(index, task, first_seed + repetition, repetition if tasks[task].starts else None)
 
 
+class Counts(NamedTuple):
+    """The processes of a run, and their threads.
+
+    Args:
+        workers: The processes that run episodes.
+        threads: For each library in a process that holds the model.
+        copies: The processes that hold the model for the workers. 0 where each has its own.
+        simulator_threads: For each library in a process that runs episodes.
+        in_workers: Whether episodes run outside the command's own process.
+    """
+
+    workers: int
+    threads: int
+    copies: int
+    simulator_threads: int
+    in_workers: bool
+
+    def threads_of(self, number: int) -> int:
+        """The threads of one process. Those that hold a shared model are numbered first."""
+        return self.threads if number < self.copies else self.simulator_threads
+
+
 @dataclass(frozen=True)
 class TaskPlan:
     """A task, with what was measured of its environment and settled for it.
@@ -56,6 +80,7 @@ class TaskPlan:
         drawn_by_us: Whether roboeval's renderer draws its frames.
         starts_in_pixels: Whether starts that have the same state can look different.
         model_hash: Of its compiled MuJoCo model, if it has one that is the same each time.
+        code_sha256: Of the file that its `env` names, and of that file's imports.
     """
 
     task: Task
@@ -69,6 +94,7 @@ class TaskPlan:
     drawn_by_us: bool
     starts_in_pixels: bool = False
     model_hash: str | None = None
+    code_sha256: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,9 +107,8 @@ class Plan:
         code: The hash of each of the user's Python files, as it was loaded.
         spec: The policy's spec, fitted to the tasks.
         action_steps: Actions taken from each chunk before the next model call (k).
-        workers: The number of processes that run episodes.
-        threads: For each library in each of them.
-        device: Where they load the model.
+        device: Where the model is loaded.
+        first_inputs: Those of a real first call, on which any other copy of the model warms up.
         token: Tells one plan from another after both have been sent to a worker.
     """
 
@@ -95,9 +120,9 @@ class Plan:
     action_steps: int
     latency_ms: float
     ensemble_decay: float | None
-    workers: int
-    threads: int
+    counts: Counts
     device: str
+    first_inputs: Arrays = field(compare=False, repr=False)
     token: str = field(default_factory=secrets.token_hex)
 
     @property
@@ -108,7 +133,28 @@ class Plan:
     @property
     def uses_workers(self) -> bool:
         """Whether episodes run outside this process."""
-        return bool(self.workers > 1 or self.config.episode_timeout or self.config.ray)
+        return self.counts.in_workers
+
+    @property
+    def threads(self) -> int:
+        """For each library in a process that holds the model."""
+        return self.counts.threads
+
+    @property
+    def simulator_threads(self) -> int:
+        """For each library in a process that runs episodes or records videos."""
+        return self.counts.simulator_threads
+
+    @property
+    def policy_code(self) -> list[str]:
+        """The `file.py:name` or `module:name` references that loading the model imports."""
+        source = self.request.source
+        own = (
+            f"{source.path}:{source.factory}"
+            if isinstance(source, Checkpoint) and source.factory
+            else None
+        )
+        return [each for each in (own, self.spec.factory) if each]
 
     def trials(self) -> list[Trial]:
         """Every trial, a task's together, so that few environments have to be open."""
@@ -125,7 +171,7 @@ class Plan:
             "action_steps": self.action_steps,
             "latency_ms": self.latency_ms,
             "ensemble_decay": self.ensemble_decay,
-            "workers": self.workers,
+            "workers": self.counts.workers,
             "threads": self.threads,
         }
         first = self.tasks[0]

@@ -1,6 +1,6 @@
 """Making the plan: load the model and the environments, try them out, and settle each option.
 
-Whatever is wrong with a request is found here, before a folder is made or a worker starts.
+Whatever is wrong with a request is found here, before a folder is made.
 """
 
 from __future__ import annotations
@@ -19,23 +19,25 @@ from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
+from roboeval.engine.calls import OwnModel
 from roboeval.engine.environments import Environments, leaving_as_found, opened
-from roboeval.engine.evaluator import Evaluator, serve
-from roboeval.engine.plan import Plan, TaskPlan
+from roboeval.engine.evaluator import Evaluator
+from roboeval.engine.plan import Counts, Plan, TaskPlan
 from roboeval.engine.progress import collected_warnings
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.request import Request
 from roboeval.engine.schedule import delay_in_steps
 from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
-from roboeval.engine.workers.resources import capped, counts_for
-from roboeval.errors import CheckpointError, ConfigError, RoboevalError, suggest
-from roboeval.policy.base import Call, Model
+from roboeval.engine.workers.resources import capped, counts_for, without_default_sharing
+from roboeval.errors import ConfigError, RoboevalError, suggest
+from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
 from roboeval.policy.hub import Downloaded
 from roboeval.policy.inputs import views_of
 from roboeval.policy.loading import open_policy
 from roboeval.policy.named_weights import WithWeights
+from roboeval.policy.probes import sharing_problem
 from roboeval.sim.control import Hold, control_rate, hold_reaches_actuators
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
@@ -45,7 +47,7 @@ from roboeval.sim.suite import SUITES, benchmark_of, check_benchmarks, check_fra
 from roboeval.sim.video import ffmpeg_path
 from roboeval.store import layout
 from roboeval.store.manifest import CheckpointRecord, Provenance
-from roboeval.user_code import hash_of, source_hashes, users_code
+from roboeval.user_code import code_hashes, hash_as_run, hash_of, source_hashes, users_code
 
 log = logging.getLogger(__name__)
 
@@ -53,38 +55,37 @@ _CALLS_TO_MEASURE = 7
 
 
 class Prepared(NamedTuple):
-    """A plan, and this process ready to carry it out.
+    """A plan, and a process that is ready to carry it out.
 
     Args:
+        evaluator: None where that process is a worker.
         warnings: Those given while the plan was made.
         seconds: The wall time of `setup`, and of the model's `warm_up`.
     """
 
     plan: Plan
-    evaluator: Evaluator
+    evaluator: Evaluator | None
     provenance: Provenance
     warnings: Sequence[str]
     seconds: Mapping[str, float]
 
 
 @contextmanager
-def prepare(request: Request, cores: int, loaded: Model | None = None) -> Iterator[Prepared]:
+def prepare(
+    request: Request, cores: int, loaded: Model | None = None, kept: Environments | None = None
+) -> Iterator[Prepared]:
     """Make the plan, and keep its model and environment open for the length of the block.
 
     Args:
         cores: How many the run may use.
         loaded: The request's model, if the caller has loaded it, and will close it.
+        kept: Where to keep an environment for a later plan. The caller closes it.
     """
-    started, config = time.perf_counter(), request.config
-    if request.is_live and (
-        config.workers not in (None, 1) or config.ray or config.episode_timeout
-    ):
-        raise ConfigError("A live policy runs in this process: no workers, Ray or timeout.")
-    if config.out and not config.resume:
-        layout.check_unused(config.out)
+    started = time.perf_counter()
+    check_request(request)
     with ExitStack() as cleanup:
         with collected_warnings() as warnings:
-            evaluator, warm_up_s = _plan_and_load(request, cores, loaded, cleanup)
+            evaluator, warm_up_s = _plan_and_load(request, cores, loaded, kept, cleanup)
         cleanup.callback(evaluator.close)
         provenance = provenance_of(evaluator)
         seconds = {"setup": time.perf_counter() - started - warm_up_s, "warm_up": warm_up_s}
@@ -92,21 +93,31 @@ def prepare(request: Request, cores: int, loaded: Model | None = None) -> Iterat
         yield Prepared(evaluator.plan, evaluator, provenance, warnings, seconds)
 
 
+def check_request(request: Request) -> None:
+    """Refuse what is wrong with a request and can be seen without loading anything."""
+    config = request.config
+    elsewhere = config.ray or config.episode_timeout or config.model_copies
+    if request.is_live and (config.workers not in (None, 1) or elsewhere):
+        raise ConfigError("A live policy runs in this process: no workers, Ray or timeout.")
+    if config.out and not config.resume:
+        layout.check_unused(config.out)
+    _check_built_in_policy(request)
+
+
 def _plan_and_load(
-    request: Request, cores: int, model: Model | None, cleanup: ExitStack
+    request: Request, cores: int, model: Model | None, kept: Environments | None, cleanup: ExitStack
 ) -> tuple[Evaluator, float]:
     config = request.config
     held = cleanup.enter_context(ExitStack())
-    threads = counts_for(config, cores, config.episodes).threads
+    counts = counts_for(config, cores, request.episode_count)
     held.enter_context(leaving_as_found())
-    held.enter_context(capped(threads))
+    held.enter_context(capped(counts.threads))
 
-    _check_built_in_policy(request)
     check_benchmarks(request.tasks, config.max_steps)
     code = source_hashes(request.code, config.policy.factory)
-    with _hashing(request.source) as checkpoint:
+    with hashing(request.source) as checkpoint:
         if model is None:  # A cluster's GPUs aren't this machine's.
-            here = {"threads": threads, "device": "cpu" if config.ray else config.device}
+            here = {"threads": counts.threads, "device": "cpu" if config.ray else config.device}
             model = open_policy(request.source, config.model_copy(update=here))
             held.callback(model.close)
     if not (tasks := request.tasks):
@@ -117,7 +128,8 @@ def _plan_and_load(
     _check_prompt(model, tasks)
     _check_chunk_options(model, config)
 
-    envs = held.enter_context(closing(Environments()))
+    envs = kept or held.enter_context(closing(Environments()))
+    held.callback(envs.end_run)
     survey = _Survey(model, config, envs, tasks)
     task_plans = tuple(survey.plan_of(position) for position in range(len(tasks)))
     first = survey.first
@@ -125,6 +137,8 @@ def _plan_and_load(
 
     check_code(code)
     code |= source_hashes(request.code, *named)
+    of_env = {env: code_hashes({"env": env}) for env in {task.env for task in tasks}}
+    task_plans = tuple(dataclasses.replace(t, code_sha256=of_env[t.task.env]) for t in task_plans)
     device = config.device
     if device == "auto" and not config.ray:  # Workers must choose as this process did.
         device = "cuda" if model.info.device.startswith("cuda") else "cpu"
@@ -137,11 +151,33 @@ def _plan_and_load(
         action_steps=survey.action_steps,
         latency_ms=survey.latency_ms,
         ensemble_decay=survey.ensemble_decay,
-        workers=counts_for(config, cores, config.episodes * len(tasks)).workers,
-        threads=threads,
+        counts=_sharing_checked(counts, config, model, first, checkpoint.label),
         device=device,
+        first_inputs=first.inputs,
     )
     return Evaluator(run_plan, model, envs, held), first.seconds
+
+
+def _sharing_checked(
+    counts: Counts, config: RolloutConfig, model: Model, tried: WarmUp, label: str
+) -> Counts:
+    """The counts, now that it is known where the model runs and whether it can be shared."""
+    on_gpu = model.info.device.startswith("cuda")
+    if not counts.copies:
+        return counts
+    if on_gpu or config.model_copies:
+        with users_code("Calling the model"):
+            problem = sharing_problem(model, tried.spec, tried.inputs)
+        if problem is None:
+            return counts
+        if config.model_copies:
+            says_so = " If it has none, give its spec `stateful: false`."
+            raise ConfigError(
+                f"The policy {label} {problem}, so workers can't share it. Drop --model-copies, "
+                "and each keeps a copy." + (says_so if model.info.backend == "python" else "")
+            )
+        log.info("The policy %s %s, so each worker keeps a copy.", label, problem)
+    return without_default_sharing(counts, config, on_gpu)
 
 
 def _check_built_in_policy(request: Request) -> None:
@@ -210,29 +246,8 @@ class _Survey:
         return dataclasses.replace(plan, **identity._asdict())
 
 
-def load_planned(plan: Plan, task: int) -> Evaluator:
-    """Load a plan in a worker, with one task's environment, and refuse whatever has changed."""
-    source = plan.request.source
-    with ExitStack() as held:
-        held.enter_context(leaving_as_found())
-        held.enter_context(capped(plan.threads))
-        with _hashing(source) as checkpoint:
-            config = plan.as_config().model_copy(update={"device": plan.device})
-            model = held.enter_context(closing(open_policy(source, config)))
-        if isinstance(source, Checkpoint) and checkpoint.hashes != plan.checkpoint.hashes:
-            raise CheckpointError(f"{source.path} has changed since the run began.")
-        envs = held.enter_context(closing(Environments()))
-        envs.views = views_of(plan.spec)
-        trials = first_trials([each.task for each in plan.tasks], task, plan.config)
-        check_code(plan.code)
-        with envs.borrowed(plan.tasks[task]) as env:
-            warm_up(model, plan.spec, env, plan.tasks[task].task, trials, plan.config.batch_size)
-        check_code(plan.code)
-        return Evaluator(plan, model, envs, held.pop_all())
-
-
 @contextmanager
-def _hashing(source: object) -> Iterator[CheckpointRecord]:
+def hashing(source: object) -> Iterator[CheckpointRecord]:
     """The record of a checkpoint, which must stay as it is while the block loads it."""
     if isinstance(source, Server):
         yield CheckpointRecord(label=urlsplit(source.url).netloc.rpartition("@")[2])
@@ -258,10 +273,14 @@ def _as_named(record: CheckpointRecord, config: RolloutConfig) -> CheckpointReco
     return record.model_copy(update={"label": config.label or record.label})
 
 
-def check_code(hashes: Mapping[Path, str | None]) -> None:
-    """Refuse to go on if any of the user's files no longer has its hash."""
+def check_code(hashes: Mapping[Path, str | None], as_run: bool = False) -> None:
+    """Refuse to go on if any of the user's files no longer has its hash.
+
+    Args:
+        as_run: Also if this process imported it when it had another.
+    """
     for file, sha256 in hashes.items():
-        if hash_of(file) != sha256:
+        if {hash_of(file), hash_as_run(file) if as_run else sha256} != {sha256}:
             raise ConfigError(f"{file} has changed since the run began.")
 
 
@@ -330,10 +349,10 @@ def _chunk_settings(
 def _latency_ms(config: RolloutConfig, model: Model, tried: WarmUp) -> float:
     if config.latency_ms != "measured":
         return config.latency_ms
-    seconds = []
+    seconds, calls = [], OwnModel(model, tried.spec, batch_size=1)
     with users_code("Calling the model"):
         for _ in range(_CALLS_TO_MEASURE):
-            [reply] = serve(model, Call.of(tried.spec), [tried.inputs])
+            [reply] = calls.answer([tried.inputs])
             if isinstance(reply, BaseException):
                 raise reply
             seconds.append(reply.transfer_s + reply.inference_s)

@@ -36,8 +36,8 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
         model_hash = named["env"] = None
 
     def as_run(file: Path) -> str | None:
-        in_workers = plan.code.get(file) if plan.uses_workers else None  # They import it afresh.
-        return in_workers or hash_as_run(file)
+        on_nodes = plan.code.get(file) if plan.config.ray else None  # They import it afresh.
+        return on_nodes or hash_as_run(file)
 
     return Provenance(
         command=[storable(word) for word in sys.argv],
@@ -51,7 +51,7 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
         backend=model.backend,
         device=model.device,
         backend_details=dict(model.details),
-        threads=library_threads(plan.threads) | {model.backend: plan.threads},
+        threads=library_threads(plan.simulator_threads) | {model.backend: plan.threads},
     )
 
 

@@ -74,6 +74,11 @@ class Request:
         """The value of `ckpt`, without any weights that a Python policy is given."""
         return self.config.ckpt and split_weights(self.config.ckpt)[0]
 
+    @property
+    def episode_count(self) -> int:
+        """How many episodes it asks for, over all its tasks."""
+        return self.config.episodes * max(len(self.tasks), 1)
+
     def changed(self, **options: Any) -> Request:
         """The same request with other values for some options."""
         return dataclasses.replace(self, config=self.config.model_copy(update=options))

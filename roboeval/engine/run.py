@@ -10,13 +10,13 @@ from typing import Any, Protocol
 from roboeval.config.layers import ConfigSource
 from roboeval.engine.folder import RunFolder, open_run_folder
 from roboeval.engine.plan import Trial
-from roboeval.engine.preflight import Prepared, prepare
+from roboeval.engine.preflight import Prepared
 from roboeval.engine.progress import Progress
 from roboeval.engine.repeatability import Opening, openings
 from roboeval.engine.request import make_request
 from roboeval.engine.resume import remaining
 from roboeval.engine.videos import VideoQueue
-from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import video_workers
 from roboeval.policy.cuda import release_cached_memory
 from roboeval.store.episode import Episode
@@ -45,7 +45,7 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     folder is made.
     """
     request = make_request(ckpt, config, options)
-    with Workers() as workers, prepare(request, workers.cores(request.config)) as prepared:
+    with Workers() as workers, workers.prepare(request) as prepared:
         return carry_out(prepared, workers)
 
 
@@ -62,6 +62,7 @@ def carry_out(prepared: Prepared, workers: Workers) -> Run:
             raise
         finally:
             folder.note_nodes(workers.node_provenance)
+            folder.note_shared_calls(workers.shared_calls)
     return folder.run
 
 
@@ -69,14 +70,15 @@ def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
     plan = prepared.plan
     trials, lacking_video = remaining(plan, folder.path)
 
-    executor: Executor = prepared.evaluator
-    pool = None
-    if plan.uses_workers:
-        prepared.evaluator.close()  # Each worker loads its own, and needs the memory.
-        release_cached_memory()
-        executor = pool = workers.pool(plan, plan.workers)
-    elif spare := video_workers(plan):
-        pool = workers.pool(plan, spare)
+    executor: Executor
+    if prepared.evaluator and not plan.uses_workers:
+        executor, spare = prepared.evaluator, video_workers(plan)
+        pool = workers.pool(plan, spare) if spare else None
+    else:
+        if prepared.evaluator:
+            prepared.evaluator.close()  # The workers load their own, and need the memory.
+            release_cached_memory()
+        executor = pool = workers.pool(plan, plan.counts.workers)
 
     videos = VideoQueue(plan, folder.path, pool)
     videos.add(lacking_video)

@@ -18,10 +18,10 @@ from roboeval.engine.episode import observe
 from roboeval.engine.plan import Trial, seed_globals, trial_at
 from roboeval.errors import DivergedError, EnvError, UserCodeError
 from roboeval.policy.actions import ActionDecoder
-from roboeval.policy.base import Arrays, Model
+from roboeval.policy.base import Arrays, Call, Model
 from roboeval.policy.fit import fit_outputs
 from roboeval.policy.inputs import Frames, InputBuilder
-from roboeval.policy.probes import probe
+from roboeval.policy.probes import probe, trial_call
 from roboeval.sim.control import StepLength, timed_step
 from roboeval.sim.env import Env, StepResult, as_flag
 from roboeval.sim.mujoco.simulation import simulation_of, start_hash
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _TRIALS_TO_TRY = 5
 _STARTS_TO_COMPARE = 8
+_SLOW_CALLS = 2
 
 
 class WarmUp(NamedTuple):
@@ -156,6 +157,14 @@ def _try(
         _check_result(result)
         gives_success = gives_success or result.success is not None
     return WarmUp(spec, inputs, outputs, gives_success, length, time.perf_counter() - started)
+
+
+def warm_up_again(model: Model, spec: PolicySpec, inputs: Arrays) -> None:
+    """Get another copy of a model that has been tried past its first calls, which are slow."""
+    with users_code("Calling the model"):
+        model.reset(0)
+        for _ in range(_SLOW_CALLS):
+            trial_call(model, Call.of(spec), inputs)
 
 
 def _with_text_input(spec: PolicySpec, name: str) -> PolicySpec:

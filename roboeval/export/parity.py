@@ -21,7 +21,7 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.run import carry_out
-from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import (
     ConfigError,
@@ -312,12 +312,12 @@ def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findi
 
 def _run(request: Request, noise: Mapping[str, tuple[int, ...]]) -> Run:
     with ExitStack() as stack:
-        model = None
-        if noise:
-            loaded = stack.enter_context(closing(open_policy(request.source, request.config)))
-            model = with_fed_noise(loaded, noise)
-        prepared = stack.enter_context(prepare(request, usable_cores(), model))
-        return carry_out(prepared, stack.enter_context(Workers()))
+        workers = stack.enter_context(Workers())
+        if not noise:
+            return carry_out(stack.enter_context(workers.prepare(request)), workers)
+        loaded = stack.enter_context(closing(open_policy(request.source, request.config)))
+        model = with_fed_noise(loaded, noise)
+        return carry_out(stack.enter_context(prepare(request, usable_cores(), model)), workers)
 
 
 def _divergence_step(runs: list[Run], index: int, tolerance: Tolerance) -> int | None:

@@ -196,6 +196,7 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
 
 def _recorded_rows(evaluator: Evaluator, count: int) -> dict[str, np.ndarray]:
     """The inputs of each episode's first calls, and a random sample of the rest."""
+    assert isinstance(evaluator.model, Model)
     recorder = _InputRecorder(evaluator.model, count - _EPISODES * _FIRST_CALLS)
     plan = evaluator.plan
     tasks = [each.task for each in plan.tasks]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import os
 import sys
 
 
@@ -18,6 +19,15 @@ def gpu_count() -> int:
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def gpu_variables(number: int, device: str) -> dict[str, str]:
+    """The environment variables that give a worker one of this machine's GPUs as its only one."""
+    if device not in ("auto", "cuda") or gpu_count() < 2:
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[: gpu_count()] if visible else list(map(str, range(gpu_count())))
+    return {"CUDA_VISIBLE_DEVICES": names[number % len(names)].strip()}
 
 
 def release_cached_memory() -> None:

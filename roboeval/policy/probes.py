@@ -11,7 +11,7 @@ import numpy as np
 
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
-from roboeval.errors import ConfigError, first_line
+from roboeval.errors import ConfigError, first_line, is_out_of_memory
 from roboeval.policy.actions import is_scores
 from roboeval.policy.base import Arrays, Call, Model
 from roboeval.policy.fit import fit_outputs
@@ -63,7 +63,7 @@ def _keeps_state(model: Model, spec: PolicySpec, inputs: Arrays) -> bool:
     call = Call.of(spec)
     model.reset(0)
     # Other inputs come in between, or a model that only remembers its inputs would seem the same.
-    first, _, second = (_call(model, call, each) for each in (inputs, _nudged(inputs), inputs))
+    first, _, second = (trial_call(model, call, each) for each in (inputs, _nudged(inputs), inputs))
     stateful = model.holds_state() or not _agree(first, second)
     if stateful and spec.stateful is False:
         raise ConfigError(
@@ -72,7 +72,7 @@ def _keeps_state(model: Model, spec: PolicySpec, inputs: Arrays) -> bool:
     if not stateful and spec.stateful is None:
         stateful = remembers_calls(model, call, inputs)
     cleared = _memory_after(model, call)
-    again = _call(model, call._replace(stateful=call.stateful or stateful), inputs)
+    again = trial_call(model, call._replace(stateful=call.stateful or stateful), inputs)
     if not _agree(first, again):
         log.warning(
             "After a reset the policy answered the same inputs differently, so episodes depend on "
@@ -108,7 +108,7 @@ def _memory_after(model: Model, call: Call, *calls: Arrays) -> Memory:
     np.random.seed(0)
     model.reset(0)
     for inputs in calls:
-        _call(model, call, inputs)
+        trial_call(model, call, inputs)
     return memory_of(model.python_object())
 
 
@@ -123,15 +123,26 @@ def _fit_for_batches(model: Model, spec: PolicySpec, inputs: Arrays, size: int) 
     return spec
 
 
-def _batching_problem(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> str | None:
+def sharing_problem(model: Model, spec: PolicySpec, inputs: Arrays) -> str | None:
+    """Why one copy of a model can't serve several episodes at once. None if it can."""
     if spec.stateful:
         return "keeps state or randomness of its own"
+    answers = []
+    for seed in (1, 0):
+        model.reset(seed)
+        answers.append(trial_call(model, Call.of(spec), inputs, seed))
+    return None if _agree(*answers) else "answers differently for each episode's seed"
+
+
+def _batching_problem(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> str | None:
+    if problem := sharing_problem(model, spec, inputs):
+        return problem
     if any(port.shape and port.shape[0] for port in (model.info.inputs or {}).values()):
         return "has a fixed batch size"
     other = _unlike(inputs)
 
     def predict(rows: Arrays) -> Arrays:
-        return _call(model, Call.of(spec), rows)
+        return trial_call(model, Call.of(spec), rows)
 
     try:
         alone = [predict(inputs), predict(other)]
@@ -140,6 +151,10 @@ def _batching_problem(model: Model, spec: PolicySpec, inputs: Arrays, size: int)
         )
         full = predict(_joined([inputs, *[other] * (size - 1)]))
     except Exception as error:  # Whatever the model raises.
+        if is_out_of_memory(error) and size > 2:  # The run splits such a batch in the same way.
+            error.__traceback__ = None  # It holds on to the call's memory.
+            log.warning("A batch of %d runs out of memory, so it will be split.", size)
+            return _batching_problem(model, spec, inputs, (size + 1) // 2)
         return f"fails on a batch of {size} ({first_line(error)})"
     for name, batch in full.items():
         if batch.shape != (size, *alone[0][name].shape[1:]):
@@ -192,10 +207,10 @@ def _in_working_layout(
         if each.previous_output and each.batch_axis is None and len(each.shape or ()) > 1
     ]
     if not layered or model.info.backend not in ("torch", "python"):
-        return Probe(spec, _call(model, Call.of(spec, every_output), inputs))
+        return Probe(spec, trial_call(model, Call.of(spec, every_output), inputs))
 
     def attempt(spec: PolicySpec) -> Probe:
-        outputs = _call(model, Call.of(spec, every_output), inputs)
+        outputs = trial_call(model, Call.of(spec, every_output), inputs)
         _check_state_shapes(spec, layered, inputs, outputs)
         return Probe(spec, outputs)
 
@@ -219,10 +234,10 @@ def _check_state_shapes(
             )
 
 
-def _call(model: Model, call: Call, inputs: Arrays) -> Arrays:
-    """A trial call, with the same global random state, on copies that a model may write to."""
-    random.seed(0)
-    np.random.seed(0)
+def trial_call(model: Model, call: Call, inputs: Arrays, seed: int = 0) -> Arrays:
+    """A call with the global generators seeded, on copies that a model may write to."""
+    random.seed(seed)
+    np.random.seed(seed)
     copies = {name: value.copy() for name, value in inputs.items()}
     outputs = model.predict(model.to_device(copies), call)
     return {name: np.array(value) for name, value in outputs.items()}

@@ -66,7 +66,7 @@ class Provenance(Record):
     backend_details: dict[str, Any]
     threads: dict[str, int]
     beside_loop: dict[str, int] = {}
-    """How many `other_workers` and `video_workers` competed with each control loop."""
+    """How many `other_workers`, `video_workers` and `model_copies` ran beside a control loop."""
 
 
 class Latency(Record):
@@ -77,6 +77,18 @@ class Latency(Record):
     p99: float
     share_over_control_period: float
     """Of all steps: those that took longer than the robot would have allowed."""
+
+
+class SharedCalls(Record):
+    """How the copies of a shared model were used, the last time that the run had episodes to do."""
+
+    copies: int
+    calls: int
+    mean_batch: float
+    busy_share: float
+    """Of the time from a copy's first call to the last episode's end."""
+    mean_wait_ms: float
+    """From the arrival of an episode's inputs to the start of their call. It is in no phase."""
 
 
 class TaskRecord(Task):
@@ -122,6 +134,7 @@ class Manifest(Record):
     tasks: dict[str, TaskRecord] = {}
     """By name, in the order of each round of episodes. Empty in the runs of release 1."""
     forward_step_ms: Latency | None = None
+    shared_calls: SharedCalls | None = None
     wall_time_s: dict[str, float] = {}
     warnings: list[str] = []
 

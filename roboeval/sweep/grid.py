@@ -21,10 +21,9 @@ from roboeval.config.base import Role
 from roboeval.config.layers import ConfigSource, merged, parse_yaml
 from roboeval.engine.folder import new_manifest
 from roboeval.engine.plan import Plan
-from roboeval.engine.preflight import prepare
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.run import carry_out
-from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.processes import Workers
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.hub import Downloaded
@@ -86,7 +85,7 @@ class Cell:
         log.info("%s: %d episodes", self.label, episodes)
         while True:
             request = dataclasses.replace(self.request.changed(episodes=episodes), raced=raced)
-            with prepare(request, workers.cores(request.config)) as prepared:
+            with workers.prepare(request) as prepared:
                 self._check_weights(prepared.plan)
                 fingerprint = Fingerprint.of(new_manifest(prepared))
                 folder = request.config.resume or self._folder_of(fingerprint)
@@ -106,7 +105,7 @@ class Cell:
     def check(self, workers: Workers) -> None:
         """Raise what `run` would before its first episode, and write nothing."""
         log.info("%s: checking", self.label)
-        with prepare(self.request, workers.cores(self.request.config)):
+        with workers.prepare(self.request):
             pass
 
     def _open_options(self) -> list[str]:

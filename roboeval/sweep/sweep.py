@@ -13,7 +13,7 @@ from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.report.page import write_report
 from roboeval.config.layers import ConfigSource
 from roboeval.engine.request import results_folder
-from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.processes import Workers
 from roboeval.errors import (
     CheckpointError,
     NoFactoryError,

@@ -11,7 +11,7 @@ from roboeval import PolicySpec, RoboevalError, RolloutConfig, compare, load_run
 from roboeval.config.base import field_role
 from roboeval.config.env import Perturbation
 from roboeval.config.layers import merged
-from roboeval.engine.workers.pool import Workers
+from roboeval.engine.workers.processes import Workers
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.sweep.grid import Grid
 from tests.support import ASSETS, ECHO, SEEK_GOAL, SLIDER, read_json, write_onnx, write_yaml
@@ -62,6 +62,7 @@ OPTIONS = {
     "video_fps": (False, {}, {"video_fps": 10}),
     "video_quality": (False, {}, {"video_quality": "native"}),
     "workers": (False, {"threads": 1}, {"workers": "auto"}),
+    "model_copies": (False, {"threads": 1}, {"model_copies": 1, "workers": 1}),
     "episode_timeout": (False, {}, {"episode_timeout": 60}),
     "trust_checkpoint": (False, {}, {"trust_checkpoint": True}),
     "policy.timeout_s": (False, {}, {"policy": {"timeout_s": 5}}),

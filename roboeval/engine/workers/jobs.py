@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, chdir, closing
+from contextlib import ExitStack, chdir, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.calls import Batcher, Line, OwnModel, Served, SharedModel
+from roboeval.engine.environments import Environments, leaving_as_found
 from roboeval.engine.evaluator import Evaluator
 from roboeval.engine.plan import Plan, Trial
-from roboeval.engine.preflight import load_planned
+from roboeval.engine.preflight import Prepared, check_code, hashing, prepare
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.repeatability import Opening
+from roboeval.engine.request import Request
 from roboeval.engine.videos import Replayer
+from roboeval.engine.warm_up import warm_up_again
+from roboeval.engine.workers.resources import capped
+from roboeval.errors import CheckpointError, RoboevalError
+from roboeval.policy.base import Model, ModelInfo
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.inputs import load_function, views_of
+from roboeval.policy.loading import open_policy
+from roboeval.sim.suite import plain_task
 from roboeval.store.episode import Episode
-from roboeval.store.manifest import Provenance
+from roboeval.store.manifest import CheckpointRecord, Provenance
+from roboeval.user_code import import_code
 
 Kind = Literal["episodes", "check", "video"]
 
@@ -43,6 +57,21 @@ class Job:
         return self.trials[0].task
 
 
+class Draft(NamedTuple):
+    """What a worker is told of a run before it has a plan.
+
+    Args:
+        cores: How many the run may use.
+        threads: For each library in this worker.
+        token: That of the plan to come.
+    """
+
+    request: Request
+    cores: int
+    threads: int
+    token: str
+
+
 class LostWorkerError(Exception):
     """The worker's process died, or its machine did."""
 
@@ -53,11 +82,17 @@ class Worker(Protocol):
     attempts: int
     """How often to run an episode whose worker is lost."""
 
-    def load(self, plan: Plan, kind: Kind, task: int) -> Future[Any]:
+    def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Future[Any]:
         """Begin `JobRunner.load`, and the process if there is none."""
 
     def do(self, job: Job) -> Future[Any]:
         """Begin `JobRunner.do`."""
+
+    def share(self, plan: Plan) -> Future[Any]:
+        """Begin `JobRunner.share`, whose answer is here a `Line`."""
+
+    def serve(self) -> Future[Any]:
+        """Begin `JobRunner.serve`."""
 
     def result(self, future: Future[Any]) -> Any:
         """The answer of a call that is done. Raises LostWorkerError, or what the worker raised."""
@@ -67,31 +102,74 @@ class Worker(Protocol):
 
 
 class JobRunner:
-    """The worker's side: it keeps one plan's model and environments until it is given another."""
+    """The worker's side: it keeps one plan's model and environments until it is given another.
+
+    It may make the plan itself, run episodes, or hold the model for workers that do.
+    """
 
     def __init__(self) -> None:
+        self.batcher = Batcher()
+        self._envs, self._held = Environments(), ExitStack()
+        self._token: str | None = None
         self._plan: Plan | None = None
-        self._loaded = ExitStack()
+        self._loaded: tuple[Model, CheckpointRecord] | None = None
+        self._is_warm = False
         self._evaluator: Evaluator | None = None
         self._replayer: Replayer | None = None
 
-    def load(self, plan: Plan, kind: Kind, task: int) -> Provenance | None:
-        """Get ready for jobs of one kind and task. Having loaded a model, it describes itself."""
-        if self._plan is None or self._plan.token != plan.token:
-            self.close()
-            self._plan = plan
-            self._loaded.enter_context(chdir(plan.request.home))
+    def prepare(self, draft: Draft) -> Prepared:
+        """Make the plan, and keep the model and the environment that were tried for it."""
+        self._begin(draft.token, draft.request.home, draft.threads)
+        prepared = self._held.enter_context(prepare(draft.request, draft.cores, kept=self._envs))
+        model = prepared.evaluator and prepared.evaluator.model
+        assert isinstance(model, Model)
+        self._loaded, self._is_warm = (model, prepared.plan.checkpoint), True
+        return prepared._replace(
+            plan=dataclasses.replace(prepared.plan, token=draft.token), evaluator=None
+        )
+
+    def preload(self, draft: Draft, with_model: bool, task: int | None) -> None:
+        """Load what is likely to be needed, while another worker makes the plan."""
+        request = draft.request
+        self._begin(draft.token, request.home, draft.threads)
+        with suppress(Exception, SystemExit):  # The worker that makes the plan reports it.
+            trained_for = None
+            if with_model:
+                config = request.config.model_copy(update={"threads": draft.threads})
+                trained_for = self._load_model(request.source, config).spec.env
+            if task is not None:
+                tasks = request.tasks or (plain_task(request.config, trained_for),)
+                self._envs.open_ahead(tasks[task % len(tasks)])
+
+    def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Provenance | None:
+        """Get ready for jobs of one kind and task. The first time for episodes it describes itself.
+
+        Args:
+            line: To the model, if that is shared.
+        """
+        self._begin(plan.token, plan.request.home, plan.simulator_threads)
+        self._plan = plan
         if kind == "video":
             if self._replayer is None:
-                replayer = Replayer(plan.config, plan.threads)
-                self._replayer = self._loaded.enter_context(closing(replayer))
+                replayer = Replayer(plan.config, plan.simulator_threads)
+                self._replayer = self._held.enter_context(closing(replayer))
             self._replayer.env_for(plan.tasks[task].task)
             return None
-        if self._evaluator is None:
-            self._evaluator = self._loaded.enter_context(closing(load_planned(plan, task)))
-            return provenance_of(self._evaluator)
-        with self._evaluator.envs.borrowed(plan.tasks[task]):
+        if self._evaluator:
+            self._open_task(plan, task)
             return None
+        model: Model | SharedModel
+        if line:
+            model = SharedModel(self._held.enter_context(closing(line)))
+            load_function.cache_clear()
+        else:
+            model = self._planned_model(plan)
+        self._envs.views = views_of(plan.spec)
+        check_code(plan.code, as_run=True)
+        self._open_task(plan, task)
+        check_code(plan.code, as_run=True)
+        self._evaluator = Evaluator(plan, model, self._envs, ExitStack())
+        return provenance_of(self._evaluator)
 
     def do(self, job: Job) -> list[Episode] | list[str]:
         """Do a job that it has loaded for, and return its episodes, or a check's warnings."""
@@ -105,6 +183,66 @@ class JobRunner:
             return self._evaluator.check_repeatable(job.openings)
         return list(self._evaluator.run(job.trials, job.folder))
 
+    def share(self, plan: Plan) -> ModelInfo:
+        """Get ready to hold the model for other workers, with a new `batcher`, and describe it."""
+        self._begin(plan.token, plan.request.home, plan.threads)
+        self._plan, self.batcher = plan, Batcher()
+        self._envs.close()
+        info = self._planned_model(plan).info
+        return ModelInfo(info.backend, info.device, details=dict(info.details))
+
+    def serve(self) -> Served:
+        """Answer the batcher's calls until it is stopped."""
+        assert self._plan is not None
+        assert self._loaded is not None
+        config = self._plan.config
+        model = OwnModel(self._loaded[0], self._plan.spec, config.batch_size)
+        return self.batcher.serve(model, config.episode_timeout)
+
     def close(self) -> None:
-        self._loaded.close()
-        self._plan = self._evaluator = self._replayer = None
+        """Release the plan's model, and every environment that couldn't serve another plan."""
+        self._held.close()
+        self._token = self._plan = self._loaded = self._evaluator = self._replayer = None
+        self._is_warm = False
+
+    def _begin(self, token: str, home: Path, threads: int) -> None:
+        if token != self._token:
+            self.close()
+            self._token = token
+            self._held.enter_context(chdir(home))
+            self._held.enter_context(leaving_as_found())
+            self._held.enter_context(capped(threads))
+            self._held.callback(self._envs.end_run)
+
+    def _load_model(self, source: object, config: RolloutConfig) -> Model:
+        with hashing(source) as checkpoint:
+            model = self._held.enter_context(closing(open_policy(source, config)))
+        self._loaded = model, checkpoint
+        return model
+
+    def _planned_model(self, plan: Plan) -> Model:
+        """The model, warm. It is refused if its files or its code aren't the plan's."""
+        source = plan.request.source
+        if self._loaded is None:
+            self._load_model(source, plan.as_config().model_copy(update={"device": plan.device}))
+        assert self._loaded is not None
+        model, checkpoint = self._loaded
+        if isinstance(source, Checkpoint) and checkpoint.hashes != plan.checkpoint.hashes:
+            raise CheckpointError(f"{source.path} has changed since the run began.")
+        if not self._is_warm:
+            warm_up_again(model, plan.spec, plan.first_inputs)
+            self._is_warm = True
+        check_code(plan.code, as_run=True)
+        return model
+
+    def _open_task(self, plan: Plan, task: int) -> None:
+        try:
+            with self._envs.borrowed(plan.tasks[task]):
+                return
+        except RoboevalError:
+            if self._loaded or not plan.policy_code:
+                raise
+        for reference in plan.policy_code:  # Importing it may be what registers the environment.
+            import_code(reference.rpartition(":")[0])
+        with self._envs.borrowed(plan.tasks[task]):
+            return

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
-import logging
+import logging.handlers
 import os
 import signal
 import sys
@@ -18,11 +17,15 @@ from typing import Any
 import psutil
 from loky import ProcessPoolExecutor
 
+from roboeval.engine.calls import Line
 from roboeval.engine.plan import Plan
+from roboeval.engine.preflight import Prepared
 from roboeval.engine.process import keep_freed_memory, survive_closed_streams
-from roboeval.engine.workers.jobs import Job, JobRunner, Kind, LostWorkerError
+from roboeval.engine.workers.jobs import Draft, Job, JobRunner, Kind, LostWorkerError
 from roboeval.engine.workers.resources import thread_caps
-from roboeval.policy.cuda import gpu_count
+from roboeval.engine.workers.sockets import SocketLine
+from roboeval.errors import Relayed
+from roboeval.policy.cuda import gpu_variables
 
 _PR_SET_PDEATHSIG = 1
 _NEVER_RESTARTED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
@@ -34,21 +37,34 @@ class LocalWorker:
 
     Args:
         number: Its place among the workers, which chooses its GPU.
+        device: As it was asked for.
     """
 
     attempts = 1  # A crash here would only repeat, since an episode is a function of its seed.
 
-    def __init__(self, number: int, threads: int) -> None:
-        self._number, self._threads = number, threads
+    def __init__(self, number: int, threads: int, device: str) -> None:
+        self._variables = thread_caps(threads) | gpu_variables(number, device) | _NEVER_RESTARTED
         self._executor: ProcessPoolExecutor | None = None
 
-    def load(self, plan: Plan, kind: Kind, task: int) -> Future[Any]:
-        if plan.device == "cuda" and gpu_count() > 1:
-            plan = dataclasses.replace(plan, device=f"cuda:{self._number % gpu_count()}")
-        return self._submit(_load, plan, kind, task)
+    def prepare(self, draft: Draft) -> Future[Any]:
+        """Begin `JobRunner.prepare`. It answers with what it logged, and its result or error."""
+        return self._submit(_prepare, draft)
+
+    def preload(self, draft: Draft, with_model: bool, task: int | None) -> None:
+        """Begin `JobRunner.preload`. Its next call waits for that."""
+        self._submit(_call, JobRunner.preload, draft, with_model, task)
+
+    def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Future[Any]:
+        return self._submit(_call, JobRunner.load, plan, kind, task, line)
 
     def do(self, job: Job) -> Future[Any]:
-        return self._submit(_do, job)
+        return self._submit(_call, JobRunner.do, job)
+
+    def share(self, plan: Plan) -> Future[Any]:
+        return self._submit(_share, plan)
+
+    def serve(self) -> Future[Any]:
+        return self._submit(_call, JobRunner.serve)
 
     def result(self, future: Future[Any]) -> Any:
         try:
@@ -69,7 +85,7 @@ class LocalWorker:
                 max_workers=1,
                 initializer=_start,
                 initargs=(os.getpid(),),
-                env=thread_caps(self._threads) | _NEVER_RESTARTED,
+                env=self._variables,
             )
             try:
                 return self._executor.submit(function, *arguments)  # type: ignore[no-any-return]
@@ -97,12 +113,28 @@ def _undisturbed() -> Iterator[None]:
 _runner = JobRunner()
 
 
-def _load(plan: Plan, kind: Kind, task: int) -> Any:
-    return _runner.load(plan, kind, task)
+def _call(method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(_runner, *arguments)
 
 
-def _do(job: Job) -> Any:
-    return _runner.do(job)
+def _share(plan: Plan) -> SocketLine:
+    info = _runner.share(plan)
+    return SocketLine.to(_runner.batcher, info)
+
+
+def _prepare(draft: Draft) -> tuple[list[tuple[str, int, str]], Prepared | Relayed]:
+    log, handler = logging.getLogger("roboeval"), logging.handlers.BufferingHandler(sys.maxsize)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    outcome: Prepared | Relayed
+    try:
+        outcome = _runner.prepare(draft)
+    except BaseException as error:  # The command raises it, as if it had made the plan itself.
+        outcome = Relayed.of(error)
+    log.removeHandler(handler)
+    log.setLevel(logging.ERROR)
+    return [(each.name, each.levelno, each.getMessage()) for each in handler.buffer], outcome
 
 
 def _start(parent: int) -> None:

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.calls import Line, Served
 from roboeval.engine.plan import Plan, Trial
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.repeatability import Opening
 from roboeval.engine.workers.jobs import Job, Kind, LostWorkerError, Worker
-from roboeval.engine.workers.resources import usable_cores
-from roboeval.errors import EnvError, RenderError, RoboevalError, TimedOutError, first_line
+from roboeval.errors import (
+    EnvError,
+    ModelLostError,
+    RenderError,
+    RoboevalError,
+    TimedOutError,
+    first_line,
+)
 from roboeval.store import layout
 from roboeval.store.episode import Episode
 from roboeval.store.files import read_record
-from roboeval.store.manifest import Provenance
+from roboeval.store.manifest import Provenance, SharedCalls
 
 _BATCHES_IN_A_JOB = 8
 _MOST_FAILED_LOADS = 3
@@ -31,59 +38,83 @@ _LONGEST_WAIT_S = 1.0
 """Windows delivers Ctrl-C only between waits."""
 
 
-class Workers:
-    """The worker processes of a command. They start when first needed, and serve run after run."""
+def loaded_answer(
+    worker: Worker, future: futures.Future[Any], again: Callable[[], futures.Future[Any]]
+) -> Any:
+    """Wait for a worker that is loading. If it dies, it is started `again`, a few times."""
+    for attempt in itertools.count(1):
+        while not future.done():
+            futures.wait([future], _LONGEST_WAIT_S)
+        try:
+            return worker.result(future)
+        except LostWorkerError as error:
+            worker.kill()
+            if attempt == _MOST_FAILED_LOADS:
+                raise _dying_as_they_load(_died(error)) from None
+        future = again()
 
-    def __init__(self) -> None:
-        self._workers: list[Worker] = []
-        self._started_for: object = None
-        self._cluster = ExitStack()
-        self._on_cluster: WorkerPool | None = None
 
-    def cores(self, config: RolloutConfig) -> int:
-        """How many cores a run may use: this machine's, or those of its Ray cluster."""
-        if not config.ray:
-            return usable_cores()
-        from roboeval.engine.workers.ray import connect
+def _died(error: LostWorkerError) -> EnvError:
+    return EnvError(f"Its worker died ({error}).")
 
-        return connect(config, self._cluster)
 
-    def pool(self, plan: Plan, count: int) -> WorkerPool:
-        """A pool of `count` workers for one run."""
-        config = plan.config
-        if self._started_for != (needs := (plan.threads, config.ray, config.gpus_per_worker)):
-            self.end()
-            self._started_for = needs
-        for number in range(len(self._workers), count):
-            if config.ray:
-                from roboeval.engine.workers.ray import RayWorker
+def _dying_as_they_load(failure: RoboevalError) -> EnvError:
+    return EnvError(f"Workers keep dying as they load. {failure} Try fewer --workers.")
 
-                self._workers.append(RayWorker(self._workers[0] if self._workers else None))
-            else:
-                from roboeval.engine.workers.local import LocalWorker
 
-                self._workers.append(LocalWorker(number, plan.threads))
-        pool = WorkerPool(plan, self._workers[:count])
-        self._on_cluster = pool if config.ray else None
-        return pool
+class _ModelCopies:
+    """The workers that hold a shared model, from the command's side."""
 
-    @property
-    def node_provenance(self) -> Provenance | None:
-        """The machine that ran the last pool's episodes, if that was a node of a cluster."""
-        return self._on_cluster.provenance if self._on_cluster else None
+    def __init__(self, plan: Plan, workers: Sequence[Worker]) -> None:
+        self._plan, self._workers = plan, workers
+        self._lines: list[Line] = []
+        self.serving: dict[futures.Future[Any], Worker] = {}
 
-    def end(self) -> None:
-        """Kill every worker."""
-        with ExitStack() as ending:
-            while self._workers:
-                ending.callback(self._workers.pop().kill)
+    def start(self) -> None:
+        """Load them all, before any simulator can take their place on a cluster."""
+        shares = [functools.partial(worker.share, self._plan) for worker in self._workers]
+        loading = [share() for share in shares]
+        for worker, future, share in zip(self._workers, loading, shares, strict=True):
+            self._lines.append(loaded_answer(worker, future, again=share))
+        self.serving = {worker.serve(): worker for worker in self._workers}
 
-    def __enter__(self) -> Self:
-        return self
+    def line_for(self, simulator: int) -> Line | None:
+        """The way to the copy that serves a simulator. None where the model isn't shared."""
+        return self._lines[simulator % len(self._lines)] if self._lines else None
 
-    def __exit__(self, *_: object) -> None:
-        with self._cluster:
-            self.end()
+    def check_alive(self, wait_s: float = 0) -> None:
+        """Raise ModelLostError if a copy has ended."""
+        for future in futures.wait(self.serving, wait_s, futures.FIRST_COMPLETED).done:
+            try:
+                self.serving[future].result(future)
+            except (Exception, futures.CancelledError) as error:
+                cause = str(error) if isinstance(error, LostWorkerError) else repr(error)
+                hung = ", or a call took longer than --episode-timeout"
+                raise ModelLostError(
+                    f"The process of the shared model died ({cause})"
+                    f"{hung if self._plan.config.episode_timeout else ''}."
+                ) from None
+
+    def stop(self) -> SharedCalls | None:
+        """Have them stop serving, and sum up their calls."""
+        serving, self.serving = self.serving, {}
+        served: list[Served] = []
+        for line, (future, worker) in zip(self._lines, serving.items(), strict=True):
+            try:
+                line.stop()
+                served.append(worker.result(future))
+            except (ModelLostError, LostWorkerError):  # The episodes are done all the same.
+                worker.kill()
+        total = Served(*map(sum, zip(*served, strict=True))) if served else None
+        if not (total and total.calls):
+            return None
+        return SharedCalls(
+            copies=len(served),
+            calls=total.calls,
+            mean_batch=total.rows / total.calls,
+            busy_share=total.busy_s / total.serving_s,
+            mean_wait_ms=1000 * total.waited_s / total.rows,
+        )
 
 
 @dataclass
@@ -107,22 +138,31 @@ class WorkerPool:
     covers just the episode, and a worker that never comes up holds nothing back. It stays with
     one task while that has jobs left.
 
+    Args:
+        copies: The workers that hold the model for the others, if it is shared.
+
     Attributes:
-        provenance: What the first worker to load a model said of itself.
+        node_provenance: What the first worker to load for episodes said of itself, on a cluster.
+        shared_calls: How a shared model was used, once the episodes are done.
     """
 
-    def __init__(self, plan: Plan, workers: Sequence[Worker]) -> None:
+    def __init__(self, plan: Plan, workers: Sequence[Worker], copies: Sequence[Worker]) -> None:
         self._plan, self._slots = plan, [_Slot(worker) for worker in workers]
+        self._copies = _ModelCopies(plan, copies)
         self._queues: dict[Kind, dict[int, deque[Job]]] = {"episodes": {}, "check": {}, "video": {}}
         self._episodes: deque[Episode] = deque()
         self._videos: deque[Trial] = deque()
         self._warnings: list[str] = []
         self._video_failure: RoboevalError | None = None
-        self.provenance: Provenance | None = None
+        self.node_provenance: Provenance | None = None
+        self.shared_calls: SharedCalls | None = None
 
     def run(self, trials: Sequence[Trial], folder: Path) -> Generator[Episode, None, None]:
         """Run the trials, and yield each episode once it is saved in the run's `folder`."""
-        batch_size, share = self._plan.config.batch_size, math.ceil(len(trials) / len(self._slots))
+        if trials:
+            self._copies.start()
+        batch_size = 1 if self._plan.counts.copies else self._plan.config.batch_size
+        share = math.ceil(len(trials) / len(self._slots))
         size = max(min(_BATCHES_IN_A_JOB * batch_size, share), 1) if batch_size > 1 else 1
         for at in range(0, len(trials), size):
             self._add(Job("episodes", tuple(trials[at : at + size]), folder))
@@ -131,6 +171,7 @@ class WorkerPool:
                 yield self._episodes.popleft()
             else:
                 self._turn(wait=True)
+        self.shared_calls = self._copies.stop()
 
     def check_repeatable(self, recorded: Sequence[Opening]) -> list[str]:
         """Have a worker step through the start of finished episodes, and return any warnings."""
@@ -181,6 +222,7 @@ class WorkerPool:
         if wait and busy:
             soonest = min(slot.deadline for slot in busy.values()) - time.monotonic()
             futures.wait(busy, max(min(soonest, _LONGEST_WAIT_S), 0), futures.FIRST_COMPLETED)
+        self._copies.check_alive()
         for future, slot in busy.items():
             if future.done():
                 self._collect(slot, future)
@@ -190,14 +232,15 @@ class WorkerPool:
         self._assign()
 
     def _assign(self) -> None:
-        for slot in self._slots:
+        for number, slot in enumerate(self._slots):
             kind = next((kind for kind, waiting in self._queues.items() if waiting), None)
             if slot.future or kind is None:
                 continue
             slot.kind, slot.job, slot.deadline = kind, None, math.inf
             if slot.loaded.get(kind) not in self._queues[kind]:
                 slot.loaded[kind] = self._least_served(kind)
-                slot.future = slot.worker.load(self._plan, kind, slot.loaded[kind])
+                line = self._copies.line_for(number)
+                slot.future = slot.worker.load(self._plan, kind, slot.loaded[kind], line)
                 continue
             slot.job = self._pop(kind, slot.loaded[kind])
             slot.future = slot.worker.do(slot.job)
@@ -215,7 +258,10 @@ class WorkerPool:
         try:
             result = slot.worker.result(future)
         except LostWorkerError as error:
-            self._replace(slot, EnvError(f"Its worker died ({error})."), slot.worker.attempts)
+            self._replace(slot, _died(error), slot.worker.attempts)
+        except ModelLostError:
+            self._copies.check_alive(_LONGEST_WAIT_S)  # It can say how.
+            raise
         except Exception as error:
             if slot.kind == "video":
                 self._fail_videos(RenderError(first_line(error)))
@@ -225,7 +271,9 @@ class WorkerPool:
                 raise EnvError(f"A worker failed: {error!r}") from error
         else:
             if slot.job is None:
-                slot.failed_loads, self.provenance = 0, self.provenance or result
+                slot.failed_loads = 0
+                if self._plan.config.ray:
+                    self.node_provenance = self.node_provenance or result
             elif slot.kind == "video":
                 self._videos += slot.job.trials
             elif slot.kind == "check":
@@ -245,7 +293,7 @@ class WorkerPool:
         if job is None:
             slot.failed_loads += 1
             if slot.failed_loads == _MOST_FAILED_LOADS:
-                raise EnvError(f"Workers keep dying as they load. {failure} Try fewer --workers.")
+                raise _dying_as_they_load(failure)
         elif job.kind == "episodes":
             for trial in job.trials:
                 self._salvage(trial, job, failure, attempts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,12 +16,15 @@ from typing import Any
 
 from roboeval.config.policy import PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig
+from roboeval.engine.calls import Line, Served
+from roboeval.engine.episode import Reply
 from roboeval.engine.plan import Plan
 from roboeval.engine.preflight import check_code
 from roboeval.engine.process import keep_freed_memory
 from roboeval.engine.workers.jobs import Job, JobRunner, Kind, LostWorkerError
 from roboeval.engine.workers.resources import thread_caps
-from roboeval.errors import ConfigError, first_line
+from roboeval.errors import ConfigError, ModelLostError, Relayed, first_line
+from roboeval.policy.base import Arrays, ModelInfo
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.named_weights import WithWeights
 from roboeval.store import layout
@@ -34,6 +38,8 @@ except ImportError:
     raise ConfigError('--ray needs roboeval\'s "ray" extra, here and on every node.') from None
 
 MAX_CODE_BYTES = 200_000_000
+_MOST_WAITING_CALLS = 256
+"""Each takes a thread of the model's actor. More wait in Ray's own queue."""
 _CODE_AND_ASSETS = (
     *(".py", ".xml", ".mjcf", ".urdf", ".stl", ".obj", ".msh", ".skn", ".png", ".ktx"),
     *(".yaml", ".yml", ".json"),
@@ -57,7 +63,7 @@ def connect(config: RolloutConfig, held: ExitStack) -> int:
                 f"Can't join the Ray cluster {config.ray}: {first_line(error)}"
             ) from None
         held.callback(ray.shutdown)
-    cpus, gpus = config.threads or 1, config.gpus_per_worker
+    cpus, gpus = config.threads or 1, _gpus_for_a_copy(config)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = sum(
         min(n.get("CPU", 0) // cpus, n.get("GPU", 0) // gpus if gpus else 1e9) for n in nodes
@@ -66,7 +72,45 @@ def connect(config: RolloutConfig, held: ExitStack) -> int:
         raise ConfigError(
             f"No node of {config.ray} has {cpus} CPUs and {gpus:g} GPUs for a worker."
         )
-    return int(room * cpus)
+    if not config.model_copies:
+        return int(room * cpus)
+    cores = int(sum(node.get("CPU", 0) for node in nodes))
+    if config.model_copies > (most := int(min(room, (cores - 1) // cpus))):
+        raise ConfigError(
+            f"Beside a simulator, {config.ray} has room for {most} copies of the model with {cpus} "
+            f"CPUs and {gpus:g} GPUs each. Give fewer --model-copies."
+        )
+    return cores
+
+
+def _gpus_for_a_copy(config: RolloutConfig) -> float:
+    """A shared copy takes a whole GPU, if the cluster has any and no other share is asked for."""
+    if config.gpus_per_worker or not config.model_copies or config.device == "cpu":
+        return config.gpus_per_worker
+    return 1 if ray.cluster_resources().get("GPU") else 0
+
+
+class ActorLine:
+    """The `Line` to a model that an actor holds."""
+
+    def __init__(self, actor: Any, info: ModelInfo) -> None:
+        self._actor, self.info = actor, info
+
+    def ask(self, inputs: Arrays) -> Reply | Relayed:
+        # As bytes, since the arrays that Ray delivers can't be written to.
+        return pickle.loads(self._send(pickle.dumps(inputs)))  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        self._send(None)
+
+    def close(self) -> None:
+        """Ray keeps no connection for it."""
+
+    def _send(self, message: bytes | None) -> Any:
+        try:
+            return ray.get(self._actor.ask.options(concurrency_group="calls").remote(message))
+        except ray.exceptions.RayError as error:
+            raise ModelLostError(f"The shared model was lost ({type(error).__name__}).") from None
 
 
 class RayWorker:
@@ -80,17 +124,23 @@ class RayWorker:
 
     def __init__(self, sibling: Any) -> None:
         self._actor: Any = None
-        self._parcels: dict[str, Any] = sibling._parcels if sibling else {}
+        self._parcels: dict[tuple[str, bool], Any] = sibling._parcels if sibling else {}
         self._folder = Path()
 
-    def load(self, plan: Plan, kind: Kind, task: int) -> Future[Any]:
-        if plan.token not in self._parcels:
-            self._parcels.clear()
-            self._parcels[plan.token] = ray.put(pack(plan))
-        if self._actor is None:
-            requests = {"num_cpus": plan.threads, "num_gpus": plan.config.gpus_per_worker}
-            self._actor = ray.remote(**requests)(_Node).remote(thread_caps(plan.threads))
-        return self._actor.load.remote(plan, kind, task, self._parcels[plan.token]).future()  # type: ignore[no-any-return]
+    def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Future[Any]:
+        own_model = not plan.counts.copies
+        gpus = plan.config.gpus_per_worker if own_model else 0
+        self._start(plan.simulator_threads, num_gpus=gpus)
+        parcel = self._parcel(plan, with_weights=own_model)
+        return self._actor.load.remote(plan, parcel, kind, task, line).future()  # type: ignore[no-any-return]
+
+    def share(self, plan: Plan) -> Future[Any]:
+        groups = {"calls": _MOST_WAITING_CALLS}
+        self._start(plan.threads, num_gpus=_gpus_for_a_copy(plan.config), concurrency_groups=groups)
+        return self._actor.share.remote(plan, self._parcel(plan, with_weights=True)).future()  # type: ignore[no-any-return]
+
+    def serve(self) -> Future[Any]:
+        return self._actor.serve.remote().future()  # type: ignore[no-any-return]
 
     def do(self, job: Job) -> Future[Any]:
         self._folder, given = job.folder, {}
@@ -116,23 +166,57 @@ class RayWorker:
             ray.kill(self._actor)
             self._actor = None
 
+    def _start(self, threads: int, **requests: Any) -> None:
+        if self._actor is None:
+            self._actor = ray.remote(num_cpus=threads, **requests)(_Node).remote(
+                thread_caps(threads)
+            )
+
+    def _parcel(self, plan: Plan, with_weights: bool) -> Any:
+        for stale in [key for key in self._parcels if key[0] != plan.token]:
+            del self._parcels[stale]
+        if (key := (plan.token, with_weights)) not in self._parcels:
+            self._parcels[key] = ray.put(pack(plan, with_weights))
+        return self._parcels[key]
+
 
 class _Node:
     """The actor's side. It works in a temporary folder of its own."""
 
     def __init__(self, caps: dict[str, str]) -> None:
         os.environ.update(caps)
+        if not ray.get_gpu_ids():  # Ray leaves the node's GPUs in view of one that reserved none.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         keep_freed_memory()
         logging.getLogger("roboeval").setLevel(logging.ERROR)
         self._runner, self._scratch = JobRunner(), tempfile.TemporaryDirectory(prefix="roboeval-")
         self._plan: Plan | None = None
 
-    def load(self, plan: Plan, kind: Kind, task: int, parcel: Parcel) -> tuple[Any, Folders]:
+    def load(
+        self, plan: Plan, parcel: Parcel, kind: Kind, task: int, line: Line | None
+    ) -> tuple[Any, Folders]:
+        return self._runner.load(self._unpacked(plan, parcel), kind, task, line), {}
+
+    def share(self, plan: Plan, parcel: Parcel) -> tuple[ActorLine, Folders]:
+        info = self._runner.share(self._unpacked(plan, parcel))
+        return ActorLine(ray.get_runtime_context().current_actor, info), {}
+
+    def serve(self) -> tuple[Served, Folders]:
+        return self._runner.serve(), {}
+
+    def ask(self, inputs: bytes | None) -> bytes | None:
+        """Answer a simulator, on a thread beside that of `serve`. None stops that."""
+        if inputs is None:
+            self._runner.batcher.stop()
+            return None
+        return pickle.dumps(self._runner.batcher.ask(pickle.loads(inputs)))
+
+    def _unpacked(self, plan: Plan, parcel: Parcel) -> Plan:
         if self._plan is None or self._plan.token != plan.token:
             self.tidy()
             self._scratch = tempfile.TemporaryDirectory(prefix="roboeval-")
             self._plan = unpack(plan, parcel, Path(self._scratch.name))
-        return self._runner.load(self._plan, kind, task), {}
+        return self._plan
 
     def do(self, job: Job, given: Folders) -> tuple[Any, Folders]:
         run_folder = Path(self._scratch.name, ".run")
@@ -163,7 +247,7 @@ def _write(run_folder: Path, folders: Folders) -> None:
                 file.write(files[name])
 
 
-def pack(plan: Plan) -> Parcel:
+def pack(plan: Plan, with_weights: bool) -> Parcel:
     """The checkpoint's files, and the code and assets beside each Python file that a plan names."""
     source = plan.request.source
     if isinstance(source, Checkpoint) and source.built_in:
@@ -175,6 +259,7 @@ def pack(plan: Plan) -> Parcel:
         folders.add(source.path.parent)
     code = {file for folder in folders for file in _code_in(folder)}
     weights = [source.path, *source.companions] if isinstance(source, Checkpoint) else []
+    weights = weights if with_weights else []
     parcel = {_rootless(file): file.read_bytes() for file in {*code, *weights}}
     check_code(plan.code)  # The node checks the weights itself.
     return parcel

@@ -1,0 +1,84 @@
+"""The connections between this machine's simulators and a model that they share."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+from roboeval.engine.calls import Batcher
+from roboeval.engine.episode import Reply
+from roboeval.errors import ModelLostError, Relayed
+from roboeval.policy.base import Arrays, ModelInfo
+
+_CALLS, _STOP = b"calls", b"stop"
+_BACKLOG = 128
+
+
+class SocketLine:
+    """The `Line` to a model on this machine: a Unix socket or a named pipe, with a secret key."""
+
+    def __init__(self, address: Any, key: bytes, info: ModelInfo) -> None:
+        self._address, self._key, self.info = address, key, info
+        self._connection: Connection[Any, Any] | None = None
+
+    @classmethod
+    def to(cls, batcher: Batcher, info: ModelInfo) -> SocketLine:
+        """Start listening for a batcher in this process, until the line is stopped."""
+        # On Linux a socket needs no file, which a killed process would leave behind.
+        address = f"\0roboeval-{secrets.token_hex(8)}" if sys.platform == "linux" else None
+        key = secrets.token_bytes()
+        listener = Listener(address, backlog=_BACKLOG, authkey=key)
+        threading.Thread(target=_accept, args=(listener, batcher), daemon=True).start()
+        return cls(listener.address, key, info)
+
+    def ask(self, inputs: Arrays) -> Reply | Relayed:
+        with _losing_the_model():
+            if self._connection is None:
+                self._connection = self._connect(_CALLS)
+            self._connection.send(inputs)
+            return self._connection.recv()  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        with _losing_the_model():
+            self._connect(_STOP).close()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _connect(self, purpose: bytes) -> Connection[Any, Any]:
+        connection = Client(self._address, authkey=self._key)
+        connection.send_bytes(purpose)
+        return connection
+
+
+@contextmanager
+def _losing_the_model() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise ModelLostError("The process of the shared model died.") from None
+
+
+def _accept(listener: Listener, batcher: Batcher) -> None:
+    with listener:
+        while True:
+            with suppress(EOFError, ConnectionError, AuthenticationError):  # It died meanwhile.
+                connection = listener.accept()
+                if connection.recv_bytes() == _STOP:
+                    connection.close()
+                    batcher.stop()
+                    return
+                threading.Thread(target=_answer, args=(connection, batcher), daemon=True).start()
+
+
+def _answer(connection: Connection[Any, Any], batcher: Batcher) -> None:
+    with connection, suppress(EOFError, OSError):  # The simulator has hung up, or been killed.
+        while True:
+            connection.send(batcher.ask(connection.recv()))
