@@ -292,7 +292,9 @@ def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str
 
 def _warnings_about(run: Run) -> Iterator[str]:
     if run.incomplete:
-        yield f"{run.incomplete}, so it gets no verdict. Finish it, or run it again."
+        is_shard = run.manifest and run.manifest.shard
+        fix = "Join the shards with `roboeval merge`" if is_shard else "Finish it, or run it again"
+        yield f"{run.incomplete}, so it gets no verdict. {fix}."
     yield from score_warnings(run.episodes)
     if run.score.not_ok:
         yield f"{run.score.faults}; none of them counts as a success."
@@ -321,7 +323,8 @@ def _is_a_name(text: str) -> bool:
 
 def _latest_by_name(names: list[str]) -> dict[str, Run]:
     known = readable_runs(RUNS) if RUNS.is_dir() else []
-    finished = [run for run in known if run.status in ("finished", "imported")]
+    whole = (run for run in known if not (run.manifest and run.manifest.shard))
+    finished = [run for run in whole if run.status in ("finished", "imported")]
     candidates = {name: [run for run in finished if _is_called(run, name)] for name in names}
     for name, runs in candidates.items():
         if not runs:

@@ -39,6 +39,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "report": runs.report_command,
     "list": runs.list_command,
     "render": rollout.render_command,
+    "merge": runs.merge_command,
     "archive": runs.archive_command,
     "verify": runs.verify_command,
     "restore": runs.restore_command,

@@ -41,6 +41,9 @@ def describe_run(run: Run) -> str:
     facts = {
         "checkpoint": label if label == where else f"{label} ({where})",
         "suite" if manifest.is_suite else "task": _tasks(manifest),
+        "shard": manifest.shard
+        and f"{manifest.shard}, with {manifest.planned_episodes} of the run's "
+        f"{manifest.episodes_in_all} episodes. `roboeval merge` joins the shards.",
         "protocol": _protocols(manifest),
         "policy": f"{provenance.backend} on {provenance.device}, horizon "
         f"{config['policy']['horizon']}, a model call every {calls}",
@@ -284,7 +287,7 @@ def _list_row(run: Run) -> dict[str, str]:
     rule = " (final)" if config.get("success_rule") == "final" else ""
     return {
         "checkpoint": run.label,
-        "task": _scored_on(run),
+        "task": _scored_on(run) + (f", shard {config['shard']}" if config.get("shard") else ""),
         "episodes": str(done) if done == planned else f"{done} of {planned}",
         "success": "-" if run.success_rate is None else f"{run.success_rate:.1%}{rule}",
         "control rate": f"{1000 / step_ms:.0f} Hz" if step_ms else "-",

@@ -82,6 +82,9 @@ def rollout_command(
     gpus_per_worker: Annotated[
         float | None, Option(metavar="N", help="GPUs to ask of Ray for each copy of the model.")
     ] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run only part I of N, counted from 0.")
+    ] = None,
     resume: Annotated[
         Path | None, Option(metavar="DIR", help="Finish a run, or extend it with --episodes.")
     ] = None,

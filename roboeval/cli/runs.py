@@ -1,4 +1,4 @@
-"""The commands for stored runs: `compare`, `report`, `list`, `archive`, `verify`, `restore`."""
+"""The commands for stored runs: comparing, listing, merging and archiving them."""
 
 from __future__ import annotations
 
@@ -116,6 +116,27 @@ def list_command(
     folder = folder or RUNS
     runs = readable_runs(folder)
     print(describe_runs(runs) if runs else f"No runs in {folder}.")
+
+
+def merge_command(
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="Shards, or folders or archives of them.")
+    ],
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The new run folder.")],
+) -> None:
+    """Join the shards of a job array into one run.
+
+    \b
+    Example:
+      roboeval merge runs/x/shards -o runs/x/whole
+    """
+    from roboeval.cli.printing import describe_run
+    from roboeval.store.merge import merge
+    from roboeval.store.run import load_runs
+
+    run = merge([shard for path in runs for shard in load_runs(path)], out)
+    print(describe_run(run))
+    raise Exit(run.score.not_ok > 0)
 
 
 def archive_command(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
@@ -31,6 +31,28 @@ RUNS = Path("runs")
 """Where checkpoints and runs are looked up by name, and where results go."""
 
 VideoQuality = Literal["auto", "fast", "native", "high"]
+
+
+class Shard(NamedTuple):
+    """One of the `total` parts of a run, counted from 0. It has every `total`-th episode."""
+
+    part: int
+    total: int
+
+    @classmethod
+    def parse(cls, text: str) -> Shard:
+        """From `I/N`."""
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(f"write I/N, with I from 0 to N - 1, such as 0/4, not '{text:.40}'.")
+        return cls(int(match[1]), int(match[2]))
+
+    def of(self, episodes: int) -> range:
+        """The indices of its own among a run's episodes."""
+        return range(self.part, episodes, self.total)
+
+    def __str__(self) -> str:
+        return f"{self.part}/{self.total}"
 
 
 class RolloutConfig(Frozen):
@@ -108,6 +130,8 @@ class RolloutConfig(Frozen):
     """What each copy of the model asks of that cluster, beside `threads` CPUs."""
     episode_timeout: Execution[PositiveFloat | None] = None
     """Seconds of wall time, after which an episode's worker is ended."""
+    shard: Execution[str | None] = None
+    """`I/N`: run only part I of N, counted from 0. `roboeval merge` joins the parts."""
     resume: Execution[Path | None] = None
     """A run folder to finish or extend."""
     threads: OfPolicy[Annotated[Count, Field(le=1024)] | None] = None
@@ -144,6 +168,11 @@ class RolloutConfig(Frozen):
             raise ValueError(f"'{device}' isn't a device. Use auto, cpu, cuda, cuda:N or mps.")
         return device
 
+    @field_validator("shard")
+    @classmethod
+    def _known_shard(cls, shard: str | None) -> str | None:
+        return None if shard is None else str(Shard.parse(shard))
+
     @field_validator("suite", mode="before")
     @classmethod
     def _paths_as_text(cls, suites: Any) -> Any:
@@ -165,6 +194,8 @@ class RolloutConfig(Frozen):
                 "episodes in a batch share their time, so they can't have a timeout. With "
                 "model_copies, each has a process of its own."
             )
+        if self.shard and self.latency_ms == "measured":
+            raise ValueError("each shard would measure another latency. Give it as a number.")
         if self.deterministic and self.stochastic:
             raise ValueError("choose one of deterministic and stochastic.")
         if self.stop_on_success and self.success_rule == "final":

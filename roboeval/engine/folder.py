@@ -212,6 +212,8 @@ def _create(plan: Plan, manifest: Manifest) -> Path:
         label = label.rpartition(":")[2]  # The folder above is named for its benchmark.
     if manifest.is_suite:
         label = f"{label}-{manifest.task}"
+    if shard := manifest.shard:
+        label = f"{label[:60]}-shard{shard.part}of{shard.total}"
     name = layout.run_name(label, cameras, plan.config.episodes, manifest.started_at)
     return layout.create_folder(
         home / results_folder(plan.request.source, home) / name, exact=False

@@ -159,7 +159,7 @@ class Plan:
     def trials(self) -> list[Trial]:
         """Every trial, a task's together, so that few environments have to be open."""
         tasks, config = [each.task for each in self.tasks], self.config
-        trials = (trial_at(i, tasks, config.seed) for i in range(config.episodes * len(tasks)))
+        trials = (trial_at(i, tasks, config.seed) for i in self.request.episode_indices)
         return sorted(trials, key=lambda trial: trial.task)
 
     def as_config(self) -> RolloutConfig:

@@ -109,7 +109,7 @@ def _plan_and_load(
 ) -> tuple[Evaluator, float]:
     config = request.config
     held = cleanup.enter_context(ExitStack())
-    counts = counts_for(config, cores, request.episode_count)
+    counts = counts_for(config, cores, len(request.episode_indices))
     held.enter_context(leaving_as_found())
     held.enter_context(capped(counts.threads))
 

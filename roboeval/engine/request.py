@@ -22,7 +22,7 @@ from roboeval.config.layers import (
     training_run_config,
 )
 from roboeval.config.policy import PolicySpec, with_transforms
-from roboeval.config.rollout import RUNS, RolloutConfig
+from roboeval.config.rollout import RUNS, RolloutConfig, Shard
 from roboeval.config.suite import Task
 from roboeval.engine.progress import collected_warnings
 from roboeval.errors import CheckpointError, ConfigError, RunFolderError
@@ -75,9 +75,10 @@ class Request:
         return self.config.ckpt and split_weights(self.config.ckpt)[0]
 
     @property
-    def episode_count(self) -> int:
-        """How many episodes it asks for, over all its tasks."""
-        return self.config.episodes * max(len(self.tasks), 1)
+    def episode_indices(self) -> range:
+        """Those of the episodes that it asks for, over all its tasks."""
+        shard = Shard.parse(self.config.shard or "0/1")
+        return shard.of(self.config.episodes * max(len(self.tasks), 1))
 
     def changed(self, **options: Any) -> Request:
         """The same request with other values for some options."""
@@ -104,6 +105,7 @@ def make_request(
     options: dict[str, Any],
     announce: bool = True,
     to_run: bool = True,
+    may_shard: bool = False,
 ) -> Request:
     """Find the checkpoint, and merge the layers of its config.
 
@@ -112,6 +114,10 @@ def make_request(
     """
     with collected_warnings() as warnings:
         request = _request(ckpt, config, options, log.info if announce else log.debug, to_run)
+    if (shard := request.config.shard) and not may_shard:
+        raise ConfigError("`shard` is for `roboeval rollout` alone. Take it out of the config.")
+    if not request.episode_indices:
+        raise ConfigError(f"--shard {shard} would have no episode. Use fewer shards.")
     return dataclasses.replace(request, warnings=tuple(warnings))
 
 

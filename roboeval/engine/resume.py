@@ -15,8 +15,6 @@ from roboeval.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-_SURROUNDINGS = ("cpu", "device", "gl_renderer", "packages", "beside_loop")
-
 
 def check_same_run(before: Manifest, now: Manifest) -> list[str]:
     """Refuse what would change results, and return warnings about what might."""
@@ -28,13 +26,15 @@ def check_same_run(before: Manifest, now: Manifest) -> list[str]:
         )
     if now.config["episodes"] < (planned := before.config["episodes"]):
         raise ConfigError(f"The run has {planned} episodes, and can only be extended.")
+    if now.shard != before.shard:
+        was = f"the shard {before.shard}" if before.shard else "a whole run"
+        raise ConfigError(f"The folder holds {was}, and can't become another. Drop --shard.")
     warnings = [
         f"The earlier episodes have no full hash of {old.describe(key)}, so a change since then "
         "can't be ruled out."
         for key in old.unverified(new)
     ]
-    there, here = before.provenance, now.provenance
-    if moved := [name for name in _SURROUNDINGS if getattr(there, name) != getattr(here, name)]:
+    if moved := now.provenance.unlike(before.provenance):
         warnings.append(f"It was resumed with another {', '.join(moved)}.")
     return warnings
 

@@ -44,7 +44,7 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     An episode that fails is part of the results. Bad input raises a `RoboevalError` before any
     folder is made.
     """
-    request = make_request(ckpt, config, options)
+    request = make_request(ckpt, config, options, may_shard=True)
     with Workers() as workers, workers.prepare(request) as prepared:
         return carry_out(prepared, workers)
 

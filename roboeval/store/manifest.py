@@ -8,6 +8,7 @@ from datetime import datetime
 from importlib.resources.abc import Traversable
 from typing import Any, Literal
 
+from roboeval.config.rollout import Shard
 from roboeval.config.suite import Task
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
@@ -67,6 +68,11 @@ class Provenance(Record):
     threads: dict[str, int]
     beside_loop: dict[str, int] = {}
     """How many `other_workers`, `video_workers` and `model_copies` ran beside a control loop."""
+
+    def unlike(self, other: Provenance) -> list[str]:
+        """The names of the surroundings that differ, though the evaluation may be the same."""
+        names = "cpu", "device", "gl_renderer", "packages", "beside_loop"
+        return [name for name in names if getattr(self, name) != getattr(other, name)]
 
 
 class Latency(Record):
@@ -144,9 +150,19 @@ class Manifest(Record):
         return bool(self.config.get("suite"))
 
     @property
-    def planned_episodes(self) -> int:
-        """How many episodes the run is to have, over all its tasks."""
+    def shard(self) -> Shard | None:
+        """Which part of a run it is, or None for a whole one."""
+        return Shard.parse(self.config["shard"]) if self.config.get("shard") else None
+
+    @property
+    def episodes_in_all(self) -> int:
+        """How many episodes the whole run is to have, over all its tasks and shards."""
         return int(self.config["episodes"]) * max(len(self.tasks), 1)
+
+    @property
+    def planned_episodes(self) -> int:
+        """How many episodes its own folder is to have."""
+        return len(self.shard.of(self.episodes_in_all)) if self.shard else self.episodes_in_all
 
     @property
     def task(self) -> str:

@@ -128,6 +128,8 @@ class Run:
         """Why its episodes may not be all that were planned, or None if they are."""
         if self.files.gap:
             return self.files.gap
+        if self.manifest and self.manifest.shard:
+            return f"it is only the shard {self.manifest.shard} of a run"
         if self.status in ("finished", "imported"):
             return None
         return f"its status is '{self.status}'"

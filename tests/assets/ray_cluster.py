@@ -1,4 +1,4 @@
-"""Runs a rollout on a two-node Ray cluster, and ends one node half-way.
+"""Runs two rollouts on a two-node Ray cluster, and ends one node half-way through the second.
 
 The test starts this in a network namespace that has nothing but loopback.
 """
@@ -19,6 +19,11 @@ cluster = Cluster(
 node = cluster.add_node(num_cpus=1, **small)
 
 
+def share_a_model():
+    options = {"episodes": 2, "no_video": True, "model_copies": 1, "batch_size": 2}
+    roboeval.rollout(sys.argv[1], config="c.yaml", ray=cluster.address, out="shared", **options)
+
+
 def lose_the_node():
     while len(list(Path("out").glob("ep*/episode.json"))) < 6:
         time.sleep(0.01)
@@ -28,6 +33,7 @@ def lose_the_node():
 
 
 try:
+    share_a_model()
     threading.Thread(target=lose_the_node, daemon=True).start()
     roboeval.rollout(sys.argv[1], config="c.yaml", ray=cluster.address, out="out")
 finally:

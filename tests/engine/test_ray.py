@@ -49,7 +49,9 @@ def test_losing_a_node_in_mid_run_changes_no_result(seeker):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert int(result.stdout.split("node ended:")[1].split()[0]) < 20
-    remote = load_run("out")
+    shared, remote = load_run("shared"), load_run("out")
+    assert shared.episodes == local.episodes[:4]
+    assert (shared.manifest.shared_calls.copies, shared.manifest.shared_calls.calls) == (1, 800)
     assert remote.manifest.config["workers"] == 2
     assert remote.episodes == local.episodes
     video = "ep19/rollout_above.mp4"

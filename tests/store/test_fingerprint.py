@@ -67,8 +67,8 @@ OPTIONS = {
     "trust_checkpoint": (False, {}, {"trust_checkpoint": True}),
     "policy.timeout_s": (False, {}, {"policy": {"timeout_s": 5}}),
 }
-NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "protocol"}
-"""They name a file, a folder or a cluster, or need a benchmark's package,
+NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "shard", "protocol"}
+"""They name a file, a folder, a cluster or a part of a run, or need a benchmark's package,
 and the tests of each cover them."""
 
 

@@ -43,7 +43,7 @@ class Workers:
         config, self._last_pool = request.config, None
         check_request(request)
         cores = self._cores(config)
-        counts = counts_for(config, cores, request.episode_count)
+        counts = counts_for(config, cores, len(request.episode_indices))
         if counts.in_workers and not config.ray:
             yield self._prepare_in_worker(request, cores, counts)
         else:

@@ -1,0 +1,121 @@
+"""Joining the shards of a job array into the run that one machine would have made."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from roboeval.errors import RunFolderError, counted, first_line, listed
+from roboeval.store import layout
+from roboeval.store.files import DAMAGE, atomic, write_record
+from roboeval.store.fingerprint import Fingerprint
+from roboeval.store.manifest import Manifest
+from roboeval.store.run import Run, conclude
+
+log = logging.getLogger(__name__)
+
+
+def merge(shards: Sequence[Run], out: Path) -> Run:
+    """Copy all the shards of one run into a new folder. The shards are left as they are."""
+    manifests = [_manifest_of(shard) for shard in shards]
+    for shard, manifest in zip(shards[1:], manifests[1:], strict=True):
+        _check_same_run(manifests[0], manifest, f"{shards[0].path} and {shard.path}")
+    _check_episodes(shards, manifests[0])
+    merged = _merged_manifest(manifests)
+    folder = layout.create_folder(out, exact=True)
+    with layout.writing(folder):
+        write_record(folder / layout.MANIFEST, merged.model_copy(update={"status": "running"}))
+        for shard in shards:
+            _copy_episodes(shard, folder)
+        return conclude(folder, merged)
+
+
+def _manifest_of(shard: Run) -> Manifest:
+    if not (shard.manifest and shard.manifest.shard):
+        raise RunFolderError(f"{shard.path} isn't a shard. Only runs made with --shard are merged.")
+    if shard.status != "finished" or shard.files.gap:
+        why = shard.files.gap or f"its status is '{shard.status}'"
+        raise RunFolderError(
+            f"The shard {shard.path} is unfinished: {why}. Wait for it, or finish it with "
+            "`roboeval rollout --resume`."
+        )
+    return shard.manifest
+
+
+def _check_same_run(first: Manifest, other: Manifest, both: str) -> None:
+    ours = Fingerprint.of(first)
+    keys = ours.differences(Fingerprint.of(other))
+    changed = [*dict.fromkeys(map(ours.describe, keys))]
+    changed += ["--episodes"] if first.config["episodes"] != other.config["episodes"] else []
+    if changed:
+        cores = (
+            " By default it follows the cores: give each --threads." if "threads" in keys else ""
+        )
+        raise RunFolderError(
+            f"{both} aren't shards of one run. What differs: {'; '.join(changed)}.{cores}"
+        )
+
+
+def _check_episodes(shards: Sequence[Run], manifest: Manifest) -> None:
+    holders: dict[int, Run] = {}
+    for shard in shards:
+        for episode in shard.episodes:
+            if (earlier := holders.get(episode.index)) is not None:
+                raise RunFolderError(
+                    f"Episode {episode.index} is in both {earlier.path} and {shard.path}. Name "
+                    "each shard once."
+                )
+            holders[episode.index] = shard
+    whole = range(manifest.episodes_in_all)
+    if extra := sorted(holders.keys() - set(whole)):
+        where = holders[extra[0]].path
+        raise RunFolderError(
+            f"{where} has an episode {extra[0]}, which the run doesn't. Remove it."
+        )
+    if missing := [index for index in whole if index not in holders]:
+        assert manifest.shard is not None
+        count = manifest.shard.total
+        lacking = listed(f"{part}/{count}" for part in sorted({i % count for i in missing}))
+        raise RunFolderError(
+            f"The run lacks {counted(len(missing), 'episode')}, of --shard {lacking}. Run and name "
+            "every shard."
+        )
+
+
+def _merged_manifest(manifests: Sequence[Manifest]) -> Manifest:
+    first, seconds = manifests[0], Counter[str]()
+    for each in manifests:
+        seconds.update(each.wall_time_s)
+    warnings = [warning for each in manifests for warning in each.warnings]
+    unlike = dict.fromkeys(
+        n for each in manifests for n in each.provenance.unlike(first.provenance)
+    )
+    if unlike:
+        warnings.append(f"The shards differ in their {', '.join(unlike)}. The first's is recorded.")
+        log.warning("%s", warnings[-1])
+    changes = {
+        "config": first.config | {"shard": None},
+        "started_at": min(each.started_at for each in manifests),
+        "shared_calls": None,
+        "wall_time_s": dict(seconds),
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+    return first.model_copy(update=changes)
+
+
+def _copy_episodes(shard: Run, folder: Path) -> None:
+    assert shard.files.folder is not None
+    for episode in shard.episodes:
+        source = shard.files.folder / layout.episode_name(episode.index)
+        target = layout.fresh_episode_folder(folder, episode.index)
+        # episode.json comes last, since it vouches for the rest.
+        for file in sorted(source.iterdir(), key=lambda file: file.name == layout.EPISODE):
+            if file.is_file():
+                try:
+                    with file.open("rb") as content, atomic(target / file.name) as copy:
+                        shutil.copyfileobj(content, copy)
+                except (OSError, *DAMAGE) as error:
+                    raise RunFolderError(f"Can't copy {file}: {first_line(error)}") from None

@@ -1,0 +1,85 @@
+"""Policies that may be shared, and tasks that tell which process they are in."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from roboeval import PolicySpec
+from tests.assets.tasks import Slider
+
+
+class Seek:
+    """Heads for the goal. It notes each load, and does what orders.json says in some calls."""
+
+    spec = PolicySpec(inputs={"goal": {"state": "goal"}}, stateful=False)
+
+    def __init__(self):
+        with open("loads", "a") as file:
+            print(os.getpid(), file=file)
+        orders = Path("orders.json")
+        self.orders, self.calls = json.loads(orders.read_text()) if orders.exists() else {}, 0
+
+    def reset(self, seed):
+        pass
+
+    def predict(self, inputs):
+        self.calls += Path("r").exists()
+        order = self.orders.get(str(self.calls))
+        if order == "die":
+            os._exit(3)
+        if order == "raise":
+            raise Odd("no such goal")
+        time.sleep(600 if order == "hang" else self.orders.get("seconds", 0))
+        return inputs["goal"]
+
+
+class Odd(Exception):
+    pass
+
+
+class BySeed(Seek):
+    def reset(self, seed):
+        self.bias = seed
+
+    def predict(self, inputs):
+        return inputs["goal"] + self.bias
+
+
+def registering():
+    """A policy that runs in an environment which only its own import makes known."""
+    return Seek()
+
+
+gymnasium.register("SharedReach-v0", "tests.assets.sharing:Reach", max_episode_steps=3)
+
+
+class Reach(gymnasium.Env):
+    metadata = {"render_fps": 10}
+    action_space = gymnasium.spaces.Box(-1, 1, (2,))
+    observation_space = gymnasium.spaces.Dict({"goal": action_space})
+
+    def reset(self, seed=None, options=None):
+        return {"goal": np.ones(2, np.float32)}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action.sum()), False, False, {}
+
+
+class Together(Slider):
+    """Waits until three episodes have begun."""
+
+    def reset(self, seed):
+        while Path("r").exists() and len(list(Path("r").glob("ep*"))) < 3:
+            time.sleep(0.01)
+        return super().reset(seed)
+
+
+class WithoutTorch(Slider):
+    def reward(self):
+        assert not Path("r").exists() or "torch" not in sys.modules
+        return super().reward()
