@@ -88,7 +88,10 @@ class RunFolder:
         """Take over from an earlier go at the same run, or refuse if it is another."""
         warnings = check_same_run(before, self.manifest)
         name = before.checkpoint.model_dump(include={"label", "step"})  # Its folder may have moved.
-        name |= {key: given for key in name if (given := self.manifest.config[key]) is not None}
+        if self.manifest.config["step"] is not None:
+            name = {}
+        elif self.manifest.config["label"]:
+            del name["label"]
         self._add_times(before.wall_time_s)
         self._update(
             checkpoint=self.manifest.checkpoint.model_copy(update=name),

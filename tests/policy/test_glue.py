@@ -149,6 +149,8 @@ def test_label_and_step_name_a_run(agent, seeker, cli, refused):
     resumed = rollout(resume="out", episodes=2)
     assert (resumed.label, resumed.step) == ("best", 7)
     assert rollout(resume="out", label="second best").label == "second best"
+    renumbered = rollout(resume=rollout(seeker, step=5, **QUICK).path, step=8)
+    assert (renumbered.label, renumbered.step) == ("step8", 8)
     assert "visible text" in refused(*flags, "--label", "a\nb")
     assert "step" in refused(*flags, "--step", "-1")
 
