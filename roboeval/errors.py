@@ -132,11 +132,9 @@ class Relayed(NamedTuple):
 
     def error(self) -> BaseException:
         """The exception, or one with its name and message, whose traceback is the original's."""
-        error: BaseException
+        error: BaseException = type(self.name, (Exception,), {})(self.message)
         if self.pickled:
             error = pickle.loads(self.pickled)
-        else:
-            error = type(self.name, (Exception,), {})(self.message)
         error.__cause__ = self.cause.error() if self.cause else None
         vars(error)["relayed_traceback"] = self.traceback
         if not isinstance(error, RoboevalError):

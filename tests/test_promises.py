@@ -26,17 +26,19 @@ RUNNING += " suite task protocol"
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
-        batch-size ray gpus-per-worker resume episode-timeout control-hz label step""",
+        batch-size ray gpus-per-worker resume episode-timeout control-hz label step
+        model-copies shard""",
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin latex",
     "report": "out success-reward embed-videos",
     "suites": "protocol json",
     "list": "",
+    "merge": "out",
     "render": f"camera episode env overwrite {VIDEO}",
     "archive": "out no-video include-checkpoint older-than remove",
     "verify": "",
     "restore": "out",
     "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "
-    "workers threads ray control-hz",
+    "workers threads ray control-hz model-copies batch-size",
     "export": f"ckpt out no-parity optimize json {PARITY}",
     "parity": f"device-a device-b json {PARITY}",
     "inspect": "config backend trust-checkpoint json",

@@ -63,7 +63,8 @@ def row(value):
 
 def test_a_shared_torch_model_is_bit_identical_and_its_simulators_have_no_torch():
     torch.save(models.Chunker().state_dict(), "p.pt")
-    options = {"env": f"{SHARING}:WithoutTorch", "policy": {"factory": CHUNKER}, "episodes": 4}
+    policy = {"factory": CHUNKER, "inputs": {"state": {"state": "goal"}}}
+    options = {"env": f"{SHARING}:WithoutTorch", "policy": policy, "episodes": 4}
     alone = rollout("p.pt", action_steps=2, no_video=True, **options)
     shared = rollout("p.pt", action_steps=2, out="r", **options, **SHARED)
     assert shared.episodes == alone.episodes
