@@ -14,8 +14,9 @@ import torch
 import yaml
 
 from roboeval import EnvSpec, RoboevalError, load_run, rollout
-from roboeval.engine.preflight import load_planned, prepare
+from roboeval.engine.preflight import prepare
 from roboeval.engine.request import make_request
+from roboeval.engine.workers.jobs import Job, JobRunner
 from roboeval.policy.base import ModelInfo, Port
 from roboeval.policy.fit import guess_inputs
 from tests.support import SLIDER, actions, write_yaml
@@ -124,11 +125,13 @@ def test_named_weights_travel_to_a_node(tmp_path_factory):
 
     save_weights("runs/x/step1.npy", 0.25)
     with prepare(make_request("policy.py:Constant@runs/x/step1.npy", None, QUICK), 1) as prepared:
-        plan, parcel = prepared.plan, pack(prepared.plan)
+        plan, parcel = prepared.plan, pack(prepared.plan, with_weights=True)
     shutil.rmtree("runs")
-    evaluator = load_planned(unpack(plan, parcel, tmp_path_factory.mktemp("node")), 0)
-    assert evaluator.model.python_object().value.tolist() == [0.25, 0.25]
-    evaluator.close()
+    node, runner = tmp_path_factory.mktemp("node"), JobRunner()
+    runner.load(unpack(plan, parcel, node), "episodes", 0, None)
+    runner.do(Job("episodes", tuple(plan.trials()), node))
+    runner.close()
+    assert np.all(np.load(node / "ep00/trajectory.npz")["action"] == 0.25)
 
 
 def test_weights_in_a_config_are_relative_to_it_and_must_exist(refused):
