@@ -49,7 +49,7 @@ KEYS = {
     .replace("-", "_")
     .replace(" config", " env_kwargs policy perturb"),
     roboeval.PolicySpec: """env control_hz horizon action_steps ensemble_decay inputs action
-        stateful factory factory_kwargs weights method call statistics prompt timeout_s""",
+        stateful factory factory_kwargs weights method call statistics prompt timeout_s omit""",
     InputSpec: """state camera past_actions return_to_go step_index padding_mask noise constant
         previous_output join size resize interpolation pixel_max one_hot shape normalize scale
         offset clip layout dtype history padding flatten batch_axis action_units

@@ -94,6 +94,9 @@ class Environments:
             self._close(self._open[-1])
 
     def _open_as_planned(self, plan: TaskPlan) -> Env:
+        if self._spare and plan.model_hash not in (None, model_hash(self._spare[1])):
+            self._close(self._spare[1])  # Its files may have changed before the plan was made.
+            self._spare = None
         env = self.open(plan.task)
         found = self.model_hashes[plan.task.name]
         if plan.model_hash not in (None, found):

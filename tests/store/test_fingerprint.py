@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from roboeval import PolicySpec, RoboevalError, RolloutConfig, compare, load_run
 from roboeval.config.base import field_role
 from roboeval.config.env import Perturbation
 from roboeval.config.layers import merged
+from roboeval.engine.environments import Environments
+from roboeval.engine.preflight import prepare
+from roboeval.engine.request import make_request
 from roboeval.engine.workers.processes import Workers
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.sweep.grid import Grid
@@ -171,18 +175,39 @@ def test_weights_that_are_replaced_during_set_up_keep_the_hash_of_those_that_ran
         rollout(resume=run.path, episodes=3)
 
 
-def test_workers_refuse_weights_that_were_replaced_before_they_loaded(seeker, meddler):
-    options = meddler(write_onnx("next.onnx", AWAY, SEEK_GOAL), seeker)
-    with pytest.raises(RoboevalError, match="has changed since the run began"):
-        rollout(seeker, episodes=2, workers=2, out="r", **options)
-    assert not list(Path("r").glob("ep*/episode.json"))
-
-
-def test_workers_refuse_a_model_that_was_edited_before_they_loaded(seeker, meddler):
+def weak_model():
     Path("weak.xml").write_text(Path("slider.xml").read_text().replace('kp="100"', 'kp="1"'))
-    with pytest.raises(RoboevalError, match=r"MuJoCo model of .* has changed"):
-        rollout(seeker, episodes=2, workers=2, out="r", **meddler("weak.xml", "slider.xml"))
-    assert not list(Path("r").glob("ep*/episode.json"))
+    return Path("weak.xml")
+
+
+@pytest.mark.parametrize("what", ["step7.onnx", "MuJoCo model of .*"])
+@pytest.mark.usefixtures("meddler")
+def test_a_worker_refuses_a_file_that_was_replaced_before_it_loaded(seeker, what):
+    new, old = weak_model(), "slider.xml"
+    if "onnx" in what:
+        new, old = write_onnx("next.onnx", AWAY, SEEK_GOAL), seeker
+    Path("dying.py").write_text(
+        "import os\nfrom tasks import Slider\n"
+        "class Dying(Slider):\n"
+        "    def reward(self):\n"
+        f"        if os.path.exists('r') and os.path.exists('{new}'):\n"
+        f"            os.replace('{new}', '{old}')\n"
+        "            os._exit(1)\n"
+        "        return 0"
+    )
+    with pytest.raises(RoboevalError, match=f"{what} has changed since the run began"):
+        rollout(seeker, env="dying.py:Dying", episode_timeout=60, no_video=True, out="r")
+    assert load_run("r").score.statuses == {"error": 1}
+
+
+@pytest.mark.usefixtures("meddler")
+def test_an_environment_that_was_opened_ahead_of_an_edit_is_not_used(seeker):
+    request = make_request(seeker, None, {"env": "tasks.py:Slider", "no_video": True})
+    with closing(Environments()) as envs:
+        envs.open_ahead(request.tasks[0])
+        weak_model().replace("slider.xml")
+        with prepare(request, cores=1) as prepared, envs.borrowed(prepared.plan.tasks[0]) as env:
+            assert env.model.actuator_gainprm[0, 0] == 1
 
 
 def test_a_sweep_does_not_blame_a_setting_for_replaced_weights(cli, seeker, meddler):
