@@ -17,6 +17,7 @@ from roboeval.engine.preflight import prepare
 from roboeval.engine.request import make_request
 from roboeval.engine.workers.processes import Workers
 from roboeval.policy.checkpoint import Checkpoint
+from roboeval.sim.suite import plain_task
 from roboeval.sweep.grid import Grid
 from tests.support import ASSETS, ECHO, SEEK_GOAL, SLIDER, read_json, write_onnx, write_yaml
 
@@ -204,7 +205,7 @@ def test_a_worker_refuses_a_file_that_was_replaced_before_it_loaded(seeker, what
 def test_an_environment_that_was_opened_ahead_of_an_edit_is_not_used(seeker):
     request = make_request(seeker, None, {"env": "tasks.py:Slider", "no_video": True})
     with closing(Environments()) as envs:
-        envs.open_ahead(request.tasks[0])
+        envs.open_ahead(plain_task(request.config, None))
         weak_model().replace("slider.xml")
         with prepare(request, cores=1) as prepared, envs.borrowed(prepared.plan.tasks[0]) as env:
             assert env.model.actuator_gainprm[0, 0] == 1
