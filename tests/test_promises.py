@@ -22,7 +22,7 @@ FIXTURES = ROOT / "tests/fixtures/format1"
 VIDEO = "video-size video-fps video-quality"
 PARITY = "env config episodes max-steps atol rtol trust-checkpoint margin"
 RUNNING = "episodes camera env config seed max-steps stop-on-success out backend device"
-RUNNING += " suite task protocol"
+RUNNING += " suite task protocol precision"
 FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads

@@ -22,6 +22,7 @@ from roboeval.analysis.differences import (
     evaluation_of,
     same_success_signal,
     setting_text,
+    settings_of,
 )
 from roboeval.analysis.drift import drift_warnings
 from roboeval.analysis.matching import any_raced
@@ -390,6 +391,7 @@ def distinct_labels(runs: Sequence[Run]) -> list[str]:
             ", ".join(f"{key}={setting_text(values[at])}" for key, values in changed.items())
             for at in range(len(runs))
         ],
+        [settings_of(run).get("precision", "") for run in runs],
         [run.manifest.provenance.backend if run.manifest else "" for run in runs],
         [run.path.parent.name for run in runs],
         [run.path.name.removeprefix("rollout-") for run in runs],

@@ -39,6 +39,8 @@ def settings_of(run: Run) -> dict[str, Any]:
     recorded["protocol"] = "+".join(dict.fromkeys(protocols)) or None
     recorded["suite"] = run.manifest.task if run.manifest.is_suite else None
     recorded["task"] = run.manifest.config.get("task") or None
+    # The one that ran, which for a quantised ONNX file isn't in the config.
+    recorded["precision"] = recorded["provenance"]["backend_details"].pop("precision", "fp32")
     return flattened(run.manifest.config | recorded)
 
 

@@ -28,6 +28,9 @@ Backend = Annotated[
     str | None, Option(metavar="torch|onnx", help="Which format of the checkpoint to run.")
 ]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]|mps", help="[default: auto]")]
+Precision = Annotated[
+    str | None, Option(metavar="fp32|bf16|fp16", help="For a torch model. [default: fp32]")
+]
 Trust = Annotated[
     bool | None,
     Option("--trust-checkpoint", help="Permit a checkpoint that can run code when loaded."),

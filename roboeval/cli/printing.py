@@ -38,6 +38,7 @@ def describe_run(run: Run) -> str:
     config, provenance = manifest.config, manifest.provenance
     label, where = manifest.checkpoint.label, short_path(config["ckpt"])
     calls = "step" if config["action_steps"] == 1 else f"{config['action_steps']} steps"
+    runtime = _runtime(provenance.backend, provenance.device, provenance.backend_details)
     facts = {
         "checkpoint": label if label == where else f"{label} ({where})",
         "suite" if manifest.is_suite else "task": _tasks(manifest),
@@ -45,8 +46,7 @@ def describe_run(run: Run) -> str:
         and f"{manifest.shard}, with {manifest.planned_episodes} of the run's "
         f"{manifest.episodes_in_all} episodes. `roboeval merge` joins the shards.",
         "protocol": _protocols(manifest),
-        "policy": f"{provenance.backend} on {provenance.device}, horizon "
-        f"{config['policy']['horizon']}, a model call every {calls}",
+        "policy": f"{runtime}, horizon {config['policy']['horizon']}, a model call every {calls}",
         "applies": printable("; ".join(provenance.backend_details.get("applies", ()))),
         "latency": _latency(run, config),
         "success": _success(run, config["success_rule"]),
@@ -58,6 +58,11 @@ def describe_run(run: Run) -> str:
     lines = "\n".join(f"{name:<11} {fact}" for name, fact in facts.items() if fact)
     parts = (lines, _task_table(run), phases, f"folder      {short_path(run.path)}")
     return "\n\n".join(filter(None, parts))
+
+
+def _runtime(backend: str, device: str, details: Mapping[str, Any]) -> str:
+    precision = f" in {printable(str(details['precision']))}" if "precision" in details else ""
+    return f"{backend}{precision} on {device}"
 
 
 def _tasks(manifest: Manifest) -> str:
@@ -383,7 +388,7 @@ def _conclusion(parity: Parity) -> str:
 
 
 def _side(side: Side) -> str:
-    facts = [f"{side.backend} on {side.device}"]
+    facts = [_runtime(side.backend, side.device, side.details)]
     if side.parameters is not None:
         facts.append(f"{side.parameters:,} parameters")
     facts += [f"{key} {value}" for key, value in side.details.items() if "tf32" in key]

@@ -73,6 +73,7 @@ def rollout_command(
     ] = None,
     backend: shared.Backend = None,
     device: shared.Device = None,
+    precision: shared.Precision = None,
     trust_checkpoint: shared.Trust = None,
     workers: shared.Workers = None,
     threads: shared.Threads = None,

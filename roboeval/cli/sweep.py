@@ -55,6 +55,7 @@ def sweep_command(
     stop_on_success: shared.StopOnSuccess = None,
     backend: shared.Backend = None,
     device: shared.Device = None,
+    precision: shared.Precision = None,
     trust_checkpoint: shared.Trust = None,
     workers: shared.Workers = None,
     threads: shared.Threads = None,

@@ -118,6 +118,8 @@ class RolloutConfig(Frozen):
     """The run folder itself."""
     backend: OfPolicy[Literal["torch", "onnx"] | None] = None
     device: OfPolicy[str] = "auto"
+    precision: OfPolicy[Literal["fp32", "bf16", "fp16"]] = "fp32"
+    """`bf16` and `fp16` run a torch model under autocast. `fp32` runs any model as it is."""
     workers: Execution[Annotated[Count, Field(le=10_000)] | Literal["auto"] | None] = None
     """Processes that run episodes. One if not given, or `auto` with `ray` or `model_copies`."""
     model_copies: Execution[Annotated[Count, Field(le=10_000)] | None] = None

@@ -76,7 +76,7 @@ def export(
         optimize: Whether to rewrite the whole graph, for runtimes that don't optimise it.
     """
     backend = {} if ".py:" in ckpt else {"backend": "torch"}
-    request = make_request(ckpt, config, options | backend | {"device": "cpu"})
+    request = make_request(ckpt, config, options | backend | {"device": "cpu", "precision": "fp32"})
     out = Path(os.path.abspath(out))
     if out.suffix != ".onnx":
         raise ConfigError(f"The file's name must end in .onnx, unlike {out}.")

@@ -132,6 +132,7 @@ def parity(
         config, options: As for `rollout`, and applied to both.
         devices: Where `a` and `b` run.
     """
+    options = options | {"precision": "fp32"}
     first = make_request(a, config, options | {"device": devices[0]})
     second = make_request(b, config, options | {"device": devices[1]})
     try:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, NoFactoryError, NotLoadedError
+from roboeval.errors import CheckpointError, ConfigError, NoFactoryError, NotLoadedError
 from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.formats.python import open_object
@@ -18,6 +18,7 @@ from roboeval.user_code import keeping_search_path
 def open_policy(source: object, config: RolloutConfig) -> Model:
     """The model of a `Checkpoint`, a `Server`, or a live module or policy. The caller closes it."""
     load_function.cache_clear()
+    _check_precision(source, config.precision)
     if isinstance(source, Server):
         try:
             from roboeval.policy.formats.openpi import RemoteModel
@@ -30,14 +31,28 @@ def open_policy(source: object, config: RolloutConfig) -> Model:
     return open_object(lambda: source, config, borrowed=True)
 
 
+def _check_precision(source: object, precision: str) -> None:
+    if precision == "fp32":
+        return
+    if isinstance(source, Server):
+        raise ConfigError("A server chooses its own precision. Drop --precision.")
+    if isinstance(source, Checkpoint) and source.backend not in ("torch", "python"):
+        raise ConfigError(
+            f"--precision {precision} is for torch, and {source.path.name} runs in the precision "
+            "that it was saved in. Run the torch weights, or make a smaller ONNX file with "
+            "`roboeval export --precision`."
+        )
+
+
 @keeping_search_path()
 def inspect_checkpoint(checkpoint: Checkpoint, config: RolloutConfig) -> dict[str, Any]:
     """What a checkpoint is, without running it. None stands for what only a run would show."""
     facts: dict[str, Any] = {"path": checkpoint.reference, "sha256": checkpoint.sha256()}
     if isinstance(checkpoint, WithWeights):
         facts |= {"step": checkpoint.step, "files": len(checkpoint.companions)}
+    as_saved = {"device": "cpu", "precision": "fp32"}
     try:
-        policy = open_policy(checkpoint, config.model_copy(update={"device": "cpu"}))
+        policy = open_policy(checkpoint, config.model_copy(update=as_saved))
     except NoFactoryError as bare:
         unknown = dict.fromkeys(("inputs", "outputs", "horizon"))
         return facts | {

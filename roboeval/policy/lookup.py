@@ -117,7 +117,8 @@ def file_to_run(checkpoint: Checkpoint, *configs: RolloutConfig) -> Checkpoint:
     export, backends = checkpoint.export, {each.backend for each in configs}
     if export and backends == {export.backend}:
         return export
-    if export and backends == {None} and stands_in(export, checkpoint, *configs):
+    in_full = all(each.precision == "fp32" for each in configs)
+    if export and backends == {None} and in_full and stands_in(export, checkpoint, *configs):
         return export
     return dataclasses.replace(checkpoint, export=None)
 

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 SOURCE_HASH_KEY = "roboeval_source_sha256"
 RECIPE_KEY = "roboeval_recipe"
 SETTINGS_KEY = "roboeval_settings"
+PRECISION_KEY = "roboeval_precision"
+"""Only an export in reduced precision has it."""
 NOISE_PREFIX = "sampling_noise_"
 """Of the inputs that stand for the random numbers which a torch model drew by itself."""
 
@@ -93,6 +95,14 @@ def stands_in(export: Checkpoint, weights: Checkpoint, *configs: RolloutConfig) 
     """Whether running an export is running its weights under each config. It warns if not."""
     try:
         metadata = export.format.metadata(export)
+        if PRECISION_KEY in metadata:
+            log.warning(
+                "%s is in reduced precision, so it isn't the same policy as %s, which runs. Give "
+                "its path to run it.",
+                export.path.name,
+                weights.path.name,
+            )
+            return False
         with weights.unchanged() as hashes:
             if metadata.get(SOURCE_HASH_KEY) != hashes[weights.path]:
                 log.warning(

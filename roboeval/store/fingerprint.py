@@ -41,6 +41,8 @@ _STATED_ELSEWHERE = (
     *("suite", "task", "protocol"),  # The tasks stand for how they were picked.
     *("policy.env", "policy.action_steps", "policy.ensemble_decay"),  # Settled in the config.
 )
+_ADDED_SINCE = [("precision", "fp32")]
+"""Settings that are newer than some stored digests, with the value that those runs had."""
 _NOT_OF_A_TASKS_SCORE = {"name", "suite", "index", "group", "cameras", "score"}
 _TASK_PARTS = {
     "model_hash": "MuJoCo model or version",
@@ -96,7 +98,8 @@ class Fingerprint:
     @property
     def digest(self) -> str:
         """A SHA-256 of all the parts."""
-        return hashlib.sha256(json.dumps(_in_order(self.parts)).encode()).hexdigest()
+        parts = dict(part for part in self.parts.items() if part not in _ADDED_SINCE)
+        return hashlib.sha256(json.dumps(_in_order(parts)).encode()).hexdigest()
 
     def differences(self, other: Fingerprint, ignoring: Collection[str] = ()) -> list[str]:
         """The keys of the parts that are known to differ."""

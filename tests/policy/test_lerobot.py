@@ -62,6 +62,12 @@ def lerobots_actions(folder, kind, noises=None, following=None):
     return np.array(chosen)
 
 
+def test_reduced_precision_leaves_the_statistics_in_full(act):
+    full, half = (actions(rollout(act, precision=p, **OPTIONS)) for p in ("fp32", "bf16"))
+    # bf16 can't hold a joint angle above 1 to better than 0.004.
+    assert 0 < np.abs(half - full)[:4, full[0] > 1].max() < 0.002
+
+
 def test_act_equals_select_action(act):
     shutil.copytree(act, "runs/mine/checkpoints/000100/pretrained_model")
     run = rollout("step100", threads=torch.get_num_threads(), **OPTIONS)

@@ -75,6 +75,8 @@ OPTIONS = {
 NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "shard", "protocol"}
 """They name a file, a folder, a cluster or a part of a run, or need a benchmark's package,
 and the tests of each cover them."""
+OF_TORCH = {"precision"}
+"""An ONNX file refuses them. `tests/policy/test_precision.py` asks the same questions."""
 
 
 def dotted_keys(model, prefix=""):
@@ -98,7 +100,7 @@ def test_an_untagged_field_has_no_role():
 
 
 def test_every_option_is_tried():
-    assert {key.partition(".")[0] for key in OPTIONS} | NOT_SETTINGS == set(
+    assert {key.partition(".")[0] for key in OPTIONS} | NOT_SETTINGS | OF_TORCH == set(
         RolloutConfig.model_fields
     )
 

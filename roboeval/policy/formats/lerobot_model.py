@@ -73,7 +73,7 @@ def load_lerobot(main: Path, weights: Sequence[Path], config: RolloutConfig) -> 
     spec = without_unused(spec, BUILD_KEYS, "a LeRobot checkpoint", config)
     usual = functools.partial(_usual_inputs, ports, settings, env)
     details = {"format": "LeRobot", "policy_type": settings.type}
-    return LeRobotModel(module, spec, device, config.threads, ports, usual, **details)
+    return LeRobotModel(module, spec, device, config, ports, usual, **details)
 
 
 class Chunks(NamedTuple):
@@ -104,7 +104,10 @@ class LeRobotModule(torch.nn.Module):
             result = self.policy.select_action(self.before(inputs))
         else:
             result = self.policy.predict_action_chunk(self.before(inputs), **noise)
-        return self.after(transition_to_policy_action(policy_output_to_transition(result)))
+        action = transition_to_policy_action(policy_output_to_transition(result))
+        if torch.is_autocast_enabled(action.device.type):
+            action = action.float()  # Or LeRobot would round its statistics to the action's type.
+        return self.after(action)
 
     def reset(self) -> None:
         for part in (self.policy, self.before, self.after):

@@ -35,7 +35,7 @@ from roboeval.policy.base import (
 )
 from roboeval.policy.cuda import gpu_count
 from roboeval.policy.fit import image_input, vector_keys
-from roboeval.policy.recipe import SOURCE_HASH_KEY, warn_if_built_otherwise
+from roboeval.policy.recipe import PRECISION_KEY, SOURCE_HASH_KEY, warn_if_built_otherwise
 from roboeval.policy.spec import BUILD_KEYS, resolve_spec, with_batch_axes, without_unused
 
 if TYPE_CHECKING:
@@ -172,6 +172,8 @@ class OnnxModel(Model):
         details = {"format": "ONNX", "execution_provider": session.get_providers()[0]}
         if options := session.get_provider_options().get(_CUDA):
             details["tf32"] = options.get("use_tf32", "1") == "1"
+        if precision := session.get_modelmeta().custom_metadata_map.get(PRECISION_KEY):
+            details["precision"] = precision
         from_ml_agents = {"version_number", "memory_size"} <= outputs.keys()
         usual = functools.partial(_ml_agents_inputs, inputs) if from_ml_agents else None
         device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"

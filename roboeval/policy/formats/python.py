@@ -105,6 +105,11 @@ class PythonModel(Model):
     ) -> None:
         if config.device not in ("auto", "cpu"):
             raise ConfigError("A Python policy chooses its own device. Drop --device.")
+        if config.precision != "fp32":
+            raise ConfigError(
+                "A Python policy chooses its own precision. Drop --precision, and use "
+                "torch.autocast inside it, or return the nn.Module itself."
+            )
         self._policy, self._predict = policy, getattr(policy, "predict", policy)
         if spec.method:
             self._predict = method_of(policy, spec.method)

@@ -305,7 +305,7 @@ def _load(checkpoint: Checkpoint, config: RolloutConfig) -> Model:
         raise CheckpointError(f"Can't rebuild the actor in {path}: {first_line(error)}") from None
     usual = functools.partial(_usual_inputs, settings["groups"])
     details = {"format": "rsl_rl", "applies": applies}
-    return TorchModel(module, spec, device, config.threads, ports, usual, **details)
+    return TorchModel(module, spec, device, config, ports, usual, **details)
 
 
 def _usual_inputs(groups: Sequence[str], env: EnvSpec) -> Inputs:

@@ -304,7 +304,7 @@ def _load(path: Path, config: RolloutConfig) -> Model:
     spec = without_unused(spec, ("factory", "weights", "method"), f"a {_NAME} zip", config)
     module = _as_module(policy, data, samples).to(device)
     usual = functools.partial(_usual_inputs, ports, wrappers, policy.observation_space)
-    return TorchModel(module, spec, device, config.threads, ports, usual, **details)
+    return TorchModel(module, spec, device, config, ports, usual, **details)
 
 
 def _obstacle(path: Path, config: RolloutConfig) -> str | None:

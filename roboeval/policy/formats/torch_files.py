@@ -73,7 +73,7 @@ def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
         details["weights"], unused = load_weights(module, file.content, spec.weights, origin)
         if unused:
             details["unused"] = unused
-    return TorchModel(module.to(device), spec, device, config.threads, **details)
+    return TorchModel(module.to(device), spec, device, config, **details)
 
 
 def _build(factory: str, kwargs: Mapping[str, Any]) -> torch.nn.Module:

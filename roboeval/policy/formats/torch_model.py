@@ -52,6 +52,7 @@ class TorchModel(Model):
 
     Args:
         module: Already on `device`.
+        config: For its `threads` and `precision`.
         ports: Its inputs, where its signature doesn't give them.
         usual_inputs, details: As in `ModelInfo`.
     """
@@ -61,18 +62,21 @@ class TorchModel(Model):
         module: torch.nn.Module,
         spec: PolicySpec,
         device: torch.device,
-        threads: int | None,
+        config: RolloutConfig,
         ports: Mapping[str, Port] | None = None,
         usual_inputs: Callable[[EnvSpec], Inputs] | None = None,
         **details: Any,
     ) -> None:
         self.device = device
         details |= _cuda_details(device) if device.type == "cuda" else {}
+        self._autocast = _autocast_type(module, device, config.precision)
+        self._has_lstm = any(isinstance(part, torch.nn.LSTM) for part in module.modules())
+        details |= {"precision": config.precision} if self._autocast else {}
         ports = _input_ports(module, spec) if ports is None else ports
         super().__init__(spec, ModelInfo("torch", str(device), ports, {}, details, usual_inputs))
         self._undo = ExitStack()
         self._undo.enter_context(keeping_settings())
-        torch.set_num_threads(threads or 1)
+        torch.set_num_threads(config.threads or 1)
         # TorchScript keeps its attributes in C++, where only a copy can preserve them.
         self._script = copy.deepcopy(module) if isinstance(module, torch.jit.ScriptModule) else None
         self.module = self._script or module
@@ -108,6 +112,16 @@ class TorchModel(Model):
         """The outputs as tensors, batch first in and out. Distributions are sampled unless the
         `wanted` outputs can do without.
         """
+        if self._autocast is None:
+            return self._forward(inputs, axes, wanted)
+        with torch.autocast(self.device.type, self._autocast), _without_onednn(self._has_lstm):
+            outputs = self._forward(inputs, axes, wanted)
+        # Whatever is done to an action from here on, or to state that is fed back, is in full.
+        return {k: v.float() if v.dtype == self._autocast else v for k, v in outputs.items()}
+
+    def _forward(
+        self, inputs: Mapping[str, torch.Tensor], axes: BatchAxes, wanted: Sequence[str]
+    ) -> dict[str, torch.Tensor]:
         result = self._call(axes.to_model(inputs))
         outputs = named_outputs(result, sample=not wanted)
         if wanted and not outputs.keys() >= set(wanted):
@@ -172,7 +186,40 @@ def open_module(
     device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     if config.device not in ("auto", device.type, str(device)):
         raise ConfigError(f"The module is on {device}, not {config.device}. Move it there first.")
-    return TorchModel(module, spec, device, config.threads, format="module")
+    return TorchModel(module, spec, device, config, format="module")
+
+
+def _autocast_type(
+    module: torch.nn.Module, device: torch.device, precision: str
+) -> torch.dtype | None:
+    """The type that `--precision` names. It is refused where autocast would silently do nothing."""
+    if precision == "fp32":
+        return None
+    if {each.dtype for each in module.parameters()} == {torch.float64}:
+        raise ConfigError(
+            f"--precision {precision} does nothing to a model in float64. Drop it, or make the "
+            "model float32."
+        )
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    one = torch.ones(1, 1, device=device, dtype=torch.float32)
+    with suppress(RuntimeError), torch.autocast(device.type, dtype):
+        if (one @ one).dtype == dtype:
+            return dtype
+    raise ConfigError(
+        f"torch {torch.__version__} can't run {precision} on {device}. Choose another --precision."
+    )
+
+
+@contextmanager
+def _without_onednn(needed: bool) -> Iterator[None]:
+    """Under autocast, torch gives an LSTM to oneDNN, which fails on a CPU that lacks the type."""
+    onednn: Any = torch.backends.mkldnn
+    enabled = onednn.enabled
+    onednn.enabled = enabled and not needed
+    try:
+        yield
+    finally:
+        onednn.enabled = enabled
 
 
 def choose_device(name: str) -> torch.device:
