@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-EXCUSED = ("needs an NVIDIA GPU", "needs a machine without a GPU", "needs MuJoCo", "../shared")
+EXCUSED = ("needs an NVIDIA GPU", "needs a machine without", "needs MuJoCo", "../shared")
 
 
 def pytest_addoption(parser):

@@ -185,4 +185,4 @@ def test_imports_point_one_way():
             nodes = ast.walk(ast.parse(file.read_text()))
             modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
             used = {name.split(".")[1] for name in modules if name.startswith("roboeval.")}
-            assert used <= {package, "config", "errors", "user_code", *allowed}, file
+            assert used <= {package, "config", "cuda", "errors", "user_code", *allowed}, file

@@ -11,12 +11,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from roboeval.errors import RoboevalError, first_line
-from roboeval.policy.checkpoint import DEMO_FOLDER, Checkpoint
-from roboeval.policy.cuda import gpu_count
+import numpy as np
+
+from roboeval.cuda import NoCudaError, driver_cuda, gpus, major
+from roboeval.errors import RoboevalError, first_line, listed
+from roboeval.policy.formats.onnx import built_for_cuda, open_session
 
 _SUITE_PACKAGES = {"libero": "hf-libero", "metaworld": "metaworld", "robosuite": "robosuite"}
 """The distribution behind each benchmark."""
+_IMAGE, _KERNEL = np.ones((1, 3, 8, 8), np.float32), np.ones((1, 3, 3, 3), np.float32)
+_CONVOLUTION = """<ir_version: 9, opset_import: ["": 18]>
+convolution (float[1, 3, 8, 8] image, float[1, 3, 3, 3] kernel) => (float[1, 1, 6, 6] sums) {
+    sums = Conv(image, kernel)
+}"""
 
 
 class Finding(NamedTuple):
@@ -29,6 +36,7 @@ def examine() -> Iterator[tuple[str, Finding]]:
     checks: dict[str, Callable[[], Finding]] = {
         "OpenGL": _opengl,
         "ffmpeg": _ffmpeg,
+        "CUDA": _cuda,
         "torch": _torch,
         "ONNX Runtime": _onnx_runtime,
         "OpenCV": _opencv,
@@ -55,8 +63,6 @@ def _opengl() -> Finding:
 
 
 def _ffmpeg() -> Finding:
-    import numpy as np
-
     from roboeval.sim.video import Encoder, ffmpeg_path
 
     with (
@@ -68,15 +74,41 @@ def _ffmpeg() -> Finding:
     return Finding("ok", f"{ffmpeg_path()} encodes H.264.")
 
 
+def _cuda() -> Finding:
+    """The driver's version of CUDA beside those of torch and ONNX Runtime."""
+    driver, found = driver_cuda(), gpus()
+    if driver is None:
+        return Finding("ok", "No NVIDIA driver, so models run on the CPU.")
+    if not found:
+        fix = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. In Docker, pass --gpus all."
+        return Finding("note", f"The driver supports CUDA {driver}, and shows no GPU.", fix)
+    import torch
+
+    builds = {"torch": torch.version.cuda, "ONNX Runtime": built_for_cuda()}
+    versions = ", ".join(f"{name} {version or 'none'}" for name, version in builds.items())
+    detail = f"{listed(dict.fromkeys(map(str, found)))}. CUDA: driver {driver}, {versions}."
+    if len({major(version) for version in builds.values() if version}) > 1:
+        fix = (
+            "The two need different CUDA libraries, whose cuDNN wheels overwrite each other. If "
+            "you use both, install builds for the same major version."
+        )
+        return Finding("note", detail, fix)
+    return Finding("ok", detail)
+
+
 def _torch() -> Finding:
     import torch
 
-    if torch.cuda.is_available():
-        return Finding("ok", f"{torch.__version__}, with CUDA on {torch.cuda.get_device_name()}.")
-    if gpu_count():
-        fix = "Install the CUDA build of torch that suits the driver."
-        return Finding("problem", f"{torch.__version__} can't use this machine's GPU.", fix)
-    return Finding("ok", f"{torch.__version__}; no CUDA, as there is no NVIDIA driver.")
+    from roboeval.policy.formats.torch_model import cuda_problem
+
+    def convolve(gpu: int | None) -> np.ndarray:
+        device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        if gpu is not None and (problem := cuda_problem(device)):
+            raise NoCudaError(problem)
+        image, kernel = (torch.from_numpy(each).to(device) for each in (_IMAGE, _KERNEL))
+        return torch.nn.functional.conv2d(image, kernel).numpy(force=True)
+
+    return _convolution(torch.__version__, convolve)
 
 
 def _onnx_runtime() -> Finding:
@@ -84,16 +116,29 @@ def _onnx_runtime() -> Finding:
     if len(wheels) > 1:
         fix = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install just one."
         return Finding("problem", f"{' and '.join(wheels)} overwrite each other.", fix)
-    from roboeval.config.rollout import RolloutConfig
-    from roboeval.policy.formats.onnx import OnnxModel
+    import onnx.parser
 
-    device = OnnxModel(Checkpoint(next(DEMO_FOLDER.glob("*.onnx"))), RolloutConfig()).info.device
-    if device != "cpu":
-        return Finding("ok", f"{wheels[0]}, with CUDA.")
-    if gpu_count():
-        fix = "Install onnxruntime-gpu, and the CUDA and cuDNN libraries that it was built for."
-        return Finding("problem", f"{wheels[0]} can't use this machine's GPU.", fix)
-    return Finding("ok", f"{wheels[0]}; no CUDA, as there is no NVIDIA driver.")
+    graph = onnx.parser.parse_model(_CONVOLUTION).SerializeToString()
+
+    def convolve(gpu: int | None) -> np.ndarray:
+        session = open_session(graph, Path("a convolution"), 1, gpu)
+        return np.asarray(session.run(None, {"image": _IMAGE, "kernel": _KERNEL})[0])
+
+    return _convolution(wheels[0], convolve)
+
+
+def _convolution(version: str, convolve: Callable[[int | None], np.ndarray]) -> Finding:
+    """Run it on the first GPU, if there is one. Only a convolution needs cuDNN."""
+    gpu, where = (0, "the GPU") if gpus() else (None, "the CPU")
+    try:
+        result = convolve(gpu)
+    except NoCudaError as error:
+        return Finding("problem", f"{version} can't use the GPU.", f"{error}.")
+    except Exception as error:  # Each library has types of its own.
+        return Finding("problem", f"{version} fails a convolution on {where}.", first_line(error))
+    if not np.allclose(result, _KERNEL.size, rtol=1e-2):
+        return Finding("problem", f"{version} gets a convolution on {where} wrong.")
+    return Finding("ok", f"{version} runs a convolution on {where}.")
 
 
 def _opencv() -> Finding:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from roboeval.config.layers import ConfigSource
+from roboeval.cuda import release_cached_memory
 from roboeval.engine.folder import RunFolder, open_run_folder
 from roboeval.engine.plan import Trial
 from roboeval.engine.preflight import Prepared
@@ -18,7 +19,6 @@ from roboeval.engine.resume import remaining
 from roboeval.engine.videos import VideoQueue
 from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import video_workers
-from roboeval.policy.cuda import release_cached_memory
 from roboeval.store.episode import Episode
 from roboeval.store.run import Run
 

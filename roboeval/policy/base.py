@@ -169,7 +169,7 @@ class Call(NamedTuple):
 
 
 class Model(ABC):
-    """A loaded model. It is complete when made: what is learnt of it later goes into the plan.
+    """A loaded model. What is learnt of it later goes into the plan, but for where it runs.
 
     Args:
         spec: The checkpoint's own, with the user's changes laid over it.
@@ -187,6 +187,11 @@ class Model(ABC):
     def info(self) -> ModelInfo:
         """Its runtime, device and ports."""
         return self._info
+
+    def found_on(self, device: str | None) -> None:
+        """Note the device that the user's own code has been seen to use, if any."""
+        if device:
+            self._info = replace(self._info, device=device)
 
     def to_device(self, inputs: Arrays) -> Any:
         """The inputs, each [batch, ...], as `predict` takes them. It is timed as preprocessing."""

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from roboeval.config.rollout import RolloutConfig
+from roboeval.cuda import reporting_full_gpu
 from roboeval.errors import CheckpointError, ConfigError, NoFactoryError, NotLoadedError
 from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
@@ -15,6 +16,7 @@ from roboeval.policy.named_weights import WithWeights
 from roboeval.user_code import keeping_search_path
 
 
+@reporting_full_gpu()
 def open_policy(source: object, config: RolloutConfig) -> Model:
     """The model of a `Checkpoint`, a `Server`, or a live module or policy. The caller closes it."""
     load_function.cache_clear()

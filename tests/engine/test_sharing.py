@@ -13,11 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roboeval import PolicySpec, RoboevalError, RolloutConfig, load_run, rollout
+from roboeval import PolicySpec, RoboevalError, RolloutConfig, cuda, load_run, rollout
 from roboeval.engine.calls import Batcher, OwnModel
 from roboeval.engine.workers import resources
 from roboeval.errors import UserCodeError
-from roboeval.policy import cuda
 from roboeval.policy.base import Model, ModelInfo
 from tests.assets import models
 from tests.support import ASSETS, CHUNKER, ROOT, SLIDER, Scripted

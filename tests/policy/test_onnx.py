@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnx import numpy_helper
 
 from roboeval import RolloutConfig, rollout
@@ -88,18 +87,6 @@ def test_onnx_in_training_mode_is_refused(refused):
         actions = Dropout(obs, p, on) }"""
     write_onnx("p.onnx", graph)
     assert "training mode" in refused("rollout", "--ckpt", "p.onnx", "--env", COUNTER)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_gpu_that_onnx_runtime_cannot_use(cli, refused, monkeypatch):
-    """The GPU wheel then makes a CPU session, and prints its troubles."""
-    monkeypatch.setattr("roboeval.policy.formats.onnx.gpu_count", lambda: 1)
-    flags = "rollout", "--ckpt=demo:step83124.onnx", "--episodes=1", "--max-steps=1", "--no-video"
-    assert "can't use CUDA" in refused(*flags, "--device=cuda")
-    result = cli(*flags)
-    assert "so the policy runs on the CPU" in result.err
-    assert result.out.startswith("checkpoint")
-    assert "onnx on cpu" in result.out
 
 
 def test_a_renamed_normalisation_key_is_named(refused):

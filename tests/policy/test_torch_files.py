@@ -16,7 +16,6 @@ from tests.support import CHUNKER, COUNTER, actions, write_yaml
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 STATE = torch.tensor([[0.0, 3.0]])
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
 @pytest.fixture
@@ -154,15 +153,6 @@ def test_code_named_inside_a_checkpoint_is_not_imported(refused, spec):
 def test_cuda_without_a_gpu_is_an_error(refused, backend):
     message = refused("rollout", "--ckpt=demo:step83124", "--device=cuda", "--backend", backend)
     assert "--device cuda" in message
-
-
-@needs_cuda
-@pytest.mark.parametrize("backend", ["torch", "onnx"])
-def test_cuda_gives_the_cpu_actions(backend):
-    options = {"backend": backend, "episodes": 1, "max_steps": 8, "no_video": True}
-    cpu, cuda = (rollout("demo:step83124", device=device, **options) for device in ("cpu", "cuda"))
-    assert cuda.manifest.provenance.device == "cuda:0"
-    np.testing.assert_allclose(actions(cuda), actions(cpu), atol=1e-2)
 
 
 class Around(torch.nn.Module):

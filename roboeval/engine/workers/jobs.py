@@ -22,7 +22,7 @@ from roboeval.engine.request import Request
 from roboeval.engine.videos import Replayer
 from roboeval.engine.warm_up import warm_up_again
 from roboeval.engine.workers.resources import capped
-from roboeval.errors import CheckpointError, RoboevalError
+from roboeval.errors import CheckpointError, ConfigError, RoboevalError
 from roboeval.policy.base import Model, ModelInfo
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inputs import load_function, views_of
@@ -232,6 +232,8 @@ class JobRunner:
         if not self._is_warm:
             warm_up_again(model, plan.spec, plan.first_inputs)
             self._is_warm = True
+        if plan.device == "cuda" and not model.info.device.startswith("cuda"):  # Under `auto`.
+            raise ConfigError("A worker can't use its GPU, though the first can. See `nvidia-smi`.")
         check_code(plan.code, as_run=True)
         return model
 

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 from loky import ProcessPoolExecutor
 
+from roboeval.cuda import gpu_variables
 from roboeval.engine.calls import Line
 from roboeval.engine.plan import Plan
 from roboeval.engine.preflight import Prepared
@@ -25,7 +26,6 @@ from roboeval.engine.workers.jobs import Draft, Job, JobRunner, Kind, LostWorker
 from roboeval.engine.workers.resources import thread_caps
 from roboeval.engine.workers.sockets import SocketLine
 from roboeval.errors import Relayed
-from roboeval.policy.cuda import gpu_variables
 
 _PR_SET_PDEATHSIG = 1
 _NEVER_RESTARTED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 import loky
 
 from roboeval.config.rollout import RolloutConfig
+from roboeval.cuda import gpu_count
 from roboeval.engine.plan import Counts, Plan
-from roboeval.policy.cuda import gpu_count
 
 _MOST_THREADS = 8
 _MOST_WORKERS = 32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
+import io
 import math
 import mmap
 import os
@@ -21,7 +21,8 @@ import numpy as np
 from roboeval.config.env import ACTION_MASK, EnvSpec
 from roboeval.config.policy import SPEC_KEY, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, TrainingModeError, first_line
+from roboeval.cuda import NoCudaError, gpu_count, is_full_gpu, report_no_cuda, why_unusable
+from roboeval.errors import CheckpointError, ConfigError, TrainingModeError, first_line, listed
 from roboeval.policy.base import (
     Arrays,
     BatchAxes,
@@ -33,7 +34,6 @@ from roboeval.policy.base import (
     Port,
     batch_first,
 )
-from roboeval.policy.cuda import gpu_count
 from roboeval.policy.fit import image_input, vector_keys
 from roboeval.policy.recipe import PRECISION_KEY, SOURCE_HASH_KEY, warn_if_built_otherwise
 from roboeval.policy.spec import BUILD_KEYS, resolve_spec, with_batch_axes, without_unused
@@ -41,14 +41,12 @@ from roboeval.policy.spec import BUILD_KEYS, resolve_spec, with_batch_axes, with
 if TYPE_CHECKING:
     from roboeval.policy.checkpoint import Checkpoint
 
-log = logging.getLogger(__name__)
-
-
 _HEAD = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 """The start of a ModelProto: its IR version, then the tag of one of its next fields."""
 _LOCATION_KEY = b"\x0a\x08location\x12"
 """How the key of a tensor's external file is encoded."""
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_WARNING, _FATAL = 2, 4
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
@@ -69,7 +67,7 @@ class OnnxFormat(PolicyFormat):
 
     def metadata(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         checkpoint.check_downloaded()
-        session = _open(str(checkpoint.path), checkpoint.path, 1, None, optimise=False)
+        session = open_session(str(checkpoint.path), checkpoint.path, 1, None, optimise=False)
         return dict(session.get_modelmeta().custom_metadata_map)
 
     def load(self, checkpoint: Checkpoint, config: RolloutConfig) -> Model:
@@ -93,10 +91,12 @@ class OnnxModel(Model):
         self._gpu = int(config.device.partition(":")[2] or 0) if gpu else None
         with contextlib.ExitStack() as copies:
             self._graph = _private_copy(self._path, copies)
-            self._session = _open(self._graph, self._path, self._threads, self._gpu)
-            if gpu and self._session.get_providers()[0] != _CUDA:
-                _report_no_cuda(config.device)
+            try:
+                self._session = open_session(self._graph, self._path, self._threads, self._gpu)
+            except NoCudaError as error:
+                report_no_cuda(config.device, str(error))
                 self._gpu = None
+                self._session = open_session(self._graph, self._path, self._threads, None)
             self.random_outputs = random_outputs(self._path)
             spec, self._axes = self._read_spec(config)
             # Only a graph with random nodes is opened again.
@@ -120,7 +120,7 @@ class OnnxModel(Model):
 
             # A random node takes its seed when the session is made, and never again.
             onnxruntime.set_seed(seed)
-            self._session = _open(self._graph, self._path, self._threads, self._gpu)
+            self._session = open_session(self._graph, self._path, self._threads, self._gpu)
             if self._first_inputs:  # A new session's first call is slow.
                 self._run(self._first_inputs, self._last_outputs)
 
@@ -324,47 +324,67 @@ def _without_torch_names(config: RolloutConfig, outputs: Mapping[str, Port]) -> 
     return config.model_copy(update={"policy": PolicySpec(**policy)})
 
 
-def _open(
+def open_session(
     graph: str | bytes, origin: Path, threads: int, gpu: int | None, optimise: bool = True
 ) -> Any:
+    """A session on the GPU of that number, or on the CPU for None, and never on another device."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4  # Its errors are raised as well as logged.
+    options.log_severity_level = _FATAL  # Its errors are raised as well as logged.
     # Idle threads would spin through the physics and rendering between calls.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with contextlib.redirect_stdout(sys.stderr):  # It prints its troubles with CUDA.
-        providers = _providers(gpu)
-        try:
-            session = ort.InferenceSession(graph, options, providers)
-        except Exception as error:  # Its exception types share no base class.
-            raise CheckpointError(
-                f"ONNX Runtime can't load {origin}. Is it truncated, or missing its "
-                f"external data? {first_line(error)}"
-            ) from None
-    session.disable_fallback()  # Or a CUDA error in mid-run would move it to the CPU.
-    return session
+    if gpu is not None:
+        return _open_on_gpu(graph, origin, options, gpu)
+    try:
+        return ort.InferenceSession(graph, options, [_CPU], enable_fallback=False)
+    except Exception as error:  # Its exception types share no base class.
+        raise CheckpointError(
+            f"ONNX Runtime can't load {origin}. Is it truncated, or missing its "
+            f"external data? {first_line(error)}"
+        ) from None
 
 
-def _providers(gpu: int | None) -> list[Any]:
+def _open_on_gpu(graph: str | bytes, origin: Path, options: Any, gpu: int) -> Any:
     import onnxruntime as ort
 
-    if gpu is None or _CUDA not in ort.get_available_providers() or not gpu_count():
-        return [_CPU]
-    ort.preload_dlls()  # Finds the CUDA libraries that pip installed for torch.
-    return [(_CUDA, {"device_id": gpu}), _CPU]
+    library = f"ONNX Runtime {ort.__version__}"
+    if problem := why_unusable(library, built_for_cuda(), gpu):
+        raise NoCudaError(problem)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()  # Finds the CUDA libraries that pip installed, and prints the others.
+    missing = [PurePath(f).name for f in re.findall(r"Failed to load (\S+):", printed.getvalue())]
+    providers, said = [(_CUDA, {"device_id": gpu}), _CPU], "its log says why"
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(contextlib.redirect_stdout(sys.stderr))
+        if missing:  # Its log would say the same in three paragraphs.
+            ort.set_default_logger_severity(_FATAL)
+            undo.callback(ort.set_default_logger_severity, _WARNING)
+        try:
+            session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+        except Exception as error:  # Its exception types share no base class.
+            if is_full_gpu(error):
+                raise
+            open_session(graph, origin, 1, None, optimise=False)  # Raises if the file is at fault.
+            said = first_line(error)
+        else:
+            if session.get_providers()[0] == _CUDA:  # Lacking a library, it takes the CPU.
+                session.disable_fallback()  # Older versions ignore the argument.
+                return session
+    if missing:
+        lacks = listed(dict.fromkeys(missing))
+        raise NoCudaError(f'{library} lacks {lacks}, so install roboeval with its "cuda" extra')
+    raise NoCudaError(f"{library} fails there ({said})")
 
 
-def _report_no_cuda(device: str) -> None:
-    if device != "auto":
-        raise ConfigError(
-            f"--device {device}: ONNX Runtime can't use CUDA here. It needs an NVIDIA GPU, its "
-            "driver and the onnxruntime-gpu wheel. Use --device cpu to run without."
-        )
-    log.warning("There is a GPU, but ONNX Runtime can't use it, so the policy runs on the CPU.")
+def built_for_cuda() -> str | None:
+    """The version of CUDA that ONNX Runtime was built for, or None for its CPU wheel."""
+    from onnxruntime.capi import build_and_package_info
+
+    return getattr(build_and_package_info, "cuda_version", None)
 
 
 def _ports(arguments: Sequence[Any]) -> dict[str, Port]:

@@ -14,6 +14,7 @@ import numpy as np
 from roboeval.config.base import validated
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.cuda import gpu_count, gpus_in_use
 from roboeval.errors import CheckpointError, ConfigError
 from roboeval.policy.base import (
     ONLY_OUTPUT,
@@ -32,6 +33,11 @@ if TYPE_CHECKING:
     from roboeval.policy.checkpoint import Checkpoint
     from roboeval.policy.formats.torch_model import EvalMode
     from roboeval.policy.formats.torch_state import ModuleState
+
+
+_OWN_DEVICE = "A Python policy chooses its own device"
+_gpus_of_code: dict[str, set[int]] = {}
+"""By a policy's module. The driver shows only a process's first use of a GPU, so it is kept."""
 
 
 class PythonFormat(PolicyFormat):
@@ -64,6 +70,7 @@ def open_object(make: Callable[[], Any], config: RolloutConfig, borrowed: bool) 
     unused = ["factory", "weights", *(["factory_kwargs"] if borrowed else [])]
     with ExitStack() as undo:
         undo.enter_context(keeping_torch())
+        gpus_before = gpus_in_use()
         made = make()
         is_module = "torch" in sys.modules and isinstance(made, sys.modules["torch"].nn.Module)
         kind = "a module that is already built" if is_module else "a Python policy"
@@ -82,7 +89,7 @@ def open_object(make: Callable[[], Any], config: RolloutConfig, borrowed: bool) 
                 "of its inputs, or an object with `spec`, `predict` and `reset`. "
                 "policy.method can name another method."
             )
-        return PythonModel(made, spec, config, undo)
+        return PythonModel(made, spec, config, undo, gpus_in_use() - gpus_before)
 
 
 def _module_spec(module: object) -> PolicySpec:
@@ -96,15 +103,20 @@ def _module_spec(module: object) -> PolicySpec:
 class PythonModel(Model):
     """A `Policy` or a function. It may import torch at any time, and nothing here does so first.
 
+    Its device is known after its first call: that of its torch outputs or modules, or else a GPU
+    that the process began to use while the policy was made, reset or first called.
+
     Args:
         undo: What to put back on `close`, from before the policy was made.
+        gpus: Those that the process began to use while it was made.
     """
 
     def __init__(
-        self, policy: Any, spec: PolicySpec, config: RolloutConfig, undo: ExitStack
+        self, policy: Any, spec: PolicySpec, config: RolloutConfig, undo: ExitStack, gpus: set[int]
     ) -> None:
-        if config.device not in ("auto", "cpu"):
-            raise ConfigError("A Python policy chooses its own device. Drop --device.")
+        self._needs_cuda = config.device == "cuda" and gpu_count() > 0
+        if config.device not in ("auto", "cpu") and not self._needs_cuda:
+            raise ConfigError(f"{_OWN_DEVICE}. Drop --device.")
         if config.precision != "fp32":
             raise ConfigError(
                 "A Python policy chooses its own precision. Drop --precision, and use "
@@ -119,6 +131,10 @@ class PythonModel(Model):
         self._eval_mode: EvalMode | None = None
         self._first_call = True
         self._state: ModuleState | None = None
+        self._gpus = _gpus_of_code.setdefault(getattr(policy, "__module__", ""), set())
+        self._gpus |= gpus
+        self._gpus_before: set[int] | None = None
+        self._device_is_known = False
 
     def predict(self, inputs: Arrays, call: Call) -> Arrays:
         given = {name: v.tolist() if is_text(v) else v for name, v in inputs.items()}
@@ -130,10 +146,14 @@ class PythonModel(Model):
             result = self._predict(inputs)
         self._first_call = False
         outputs = result if isinstance(result, Mapping) else {ONLY_OUTPUT: result}
+        if not self._device_is_known:
+            self._find_device(outputs)
         names = call.outputs or outputs
         return call.axes.from_model({name: _to_array(outputs[name]) for name in names})
 
     def reset(self, seed: int) -> None:
+        if self._gpus_before is None:
+            self._gpus_before = gpus_in_use()
         was_imported = self._prepare_torch(seed)
         if self._state:
             self._state.restore()
@@ -153,6 +173,22 @@ class PythonModel(Model):
 
     def python_object(self) -> object:
         return self._policy
+
+    def _find_device(self, outputs: Mapping[str, Any]) -> None:
+        if self._gpus_before is not None:
+            self._gpus |= gpus_in_use() - self._gpus_before
+        device = f"cuda:{min(self._gpus)}" if self._gpus else None
+        if "torch" in sys.modules:
+            from roboeval.policy.formats.torch_model import accelerator_of
+
+            weights = self._eval_mode.weights() if self._eval_mode else ()
+            device = accelerator_of([*outputs.values(), *weights]) or device
+        self.found_on(device)
+        if self._needs_cuda and not self.info.device.startswith("cuda"):
+            raise ConfigError(
+                f"{_OWN_DEVICE}, and this one took {self.info.device}. Drop --device."
+            )
+        self._device_is_known = True
 
     def _prepare_torch(self, seed: int) -> bool:
         """Whether torch is in use."""

@@ -29,6 +29,7 @@ from roboeval.errors import (
 from roboeval.policy.formats.torch_model import (
     ExportedModule,
     TorchModel,
+    as_current,
     choose_device,
     keeping_settings,
 )
@@ -55,7 +56,7 @@ _TRAINING_LISTS = re.compile(r"(^|[._])(lrs?|betas|history|metrics|success\w*)([
 def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
     """The model in a file of the given `kind`: safetensors, pickle, TorchScript or pt2."""
     device, origin = choose_device(config.device), str(path)
-    file = _read(path, kind, config.trust_checkpoint)
+    file = _read(path, kind, config.trust_checkpoint, device)
     spec = resolve_spec(file.spec, config, path)
     details: dict[str, Any] = {"format": file.format}
     module = file.content
@@ -69,7 +70,8 @@ def load_torch(path: Path, kind: str, config: RolloutConfig) -> TorchModel:
             stated = spec.model_dump(mode="json", exclude_defaults=True)
             known_as = describe_weights(path, file.content)
             raise NoFactoryError(origin, file.format, count_values(file.content), stated, known_as)
-        module = _build(spec.factory, spec.factory_kwargs)
+        with as_current(device):
+            module = _build(spec.factory, spec.factory_kwargs)
         details["weights"], unused = load_weights(module, file.content, spec.weights, origin)
         if unused:
             details["unused"] = unused
@@ -97,10 +99,11 @@ class TorchFile:
 
 def read_pickle(path: Path, trusted: bool) -> Any:
     """What `torch.save` wrote. Without trust, that may only be tensors and plain values."""
-    return _read(path, "pickle", trusted).content
+    return _read(path, "pickle", trusted, torch.device("cpu")).content
 
 
-def _read(path: Path, kind: str, trusted: bool) -> TorchFile:
+def _read(path: Path, kind: str, trusted: bool, device: torch.device) -> TorchFile:
+    """A graph is read onto `device`, since `to` wouldn't move its constants."""
     try:
         if kind in ("TorchScript", "pt2") and not trusted:
             raise CheckpointError(f"{path} is a {kind} file, which can run any code. {OPT_IN}")
@@ -108,7 +111,9 @@ def _read(path: Path, kind: str, trusted: bool) -> TorchFile:
             return _read_safetensors(path)
         if kind == "pickle":
             return _read_pickle(path, trusted)
-        return _read_torchscript(path) if kind == "TorchScript" else _read_exported(path)
+        if kind == "TorchScript":
+            return _read_torchscript(path, device)
+        return _read_exported(path, device)
     except RoboevalError:
         raise
     except Exception as error:  # A damaged file can raise nearly anything.
@@ -142,11 +147,16 @@ def _read_pickle(path: Path, trusted: bool) -> TorchFile:
     return TorchFile("pickle", content, spec)
 
 
-def _read_torchscript(path: Path) -> TorchFile:
+def _read_torchscript(path: Path, device: torch.device) -> TorchFile:
     extra = {SPEC_KEY: ""}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is deprecated")
-        module = torch.jit.load(path, map_location="cpu", _extra_files=extra)  # type: ignore[no-untyped-call]
+        module = torch.jit.load(path, map_location=device, _extra_files=extra)  # type: ignore[no-untyped-call]
+    # A trace has the device of that day in place of each `x.device`.
+    methods = (p._c._get_method(name) for p in module.modules() for name in p._c._method_names())
+    for node in (n for method in methods for n in method.graph.findAllNodes("prim::Constant")):
+        if node.output().type().kind() == "DeviceObjType":
+            node.s_("value", str(device))
     return TorchFile("TorchScript", module, extra[SPEC_KEY])
 
 
@@ -164,7 +174,9 @@ def _check_script(path: Path, method: Any) -> None:
             _refuse_training_mode(path, node.kind(), constants)
 
 
-def _read_exported(path: Path) -> TorchFile:
+def _read_exported(path: Path, device: torch.device) -> TorchFile:
+    from torch.export.passes import move_to_device_pass
+
     extra = {SPEC_KEY: ""}
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback, then raises.
     with path.open("rb") as file:
@@ -177,7 +189,7 @@ def _read_exported(path: Path) -> TorchFile:
         if schema := getattr(node.target, "_schema", None):
             values = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
             _refuse_training_mode(path, str(node.target), values | node.kwargs)
-    return TorchFile("pt2", ExportedModule(program), extra[SPEC_KEY])
+    return TorchFile("pt2", ExportedModule(move_to_device_pass(program, device)), extra[SPEC_KEY])
 
 
 def _refuse_training_mode(path: Path, operation: str, arguments: Mapping[str, Any]) -> None:

@@ -9,10 +9,11 @@ import inspect
 import itertools
 import logging
 import threading
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -21,8 +22,10 @@ import torch
 from roboeval.config.env import EnvSpec
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.cuda import gpu_count, is_full_gpu, report_no_cuda, why_unusable
 from roboeval.errors import (
     ConfigError,
+    first_line,
 )
 from roboeval.policy.base import (
     ONLY_OUTPUT,
@@ -99,11 +102,13 @@ class TorchModel(Model):
         return tensors
 
     def predict(self, inputs: Mapping[str, torch.Tensor], call: Call) -> Arrays:
-        with torch.no_grad():
+        with torch.no_grad(), as_current(self.device):
             # A sample that nothing uses would make the model seem random. A stateful one still
             # draws it, so that its own draws are the same in either mode.
             outputs = self.forward(inputs, call.axes, () if call.stateful else call.outputs)
         self._synchronise()
+        if self.info.device == "cpu":  # Its own code may have moved the work.
+            self.found_on(accelerator_of(outputs.values()))
         return {name: to_numpy(outputs[name]) for name in call.outputs or outputs}
 
     def forward(
@@ -145,7 +150,8 @@ class TorchModel(Model):
             self._reset = _own_reset(self.module, warn=False)
         torch.manual_seed(seed)
         if self._reset:
-            self._reset(seed)
+            with as_current(self.device):
+                self._reset(seed)
         self._generators = self._generator_states()
 
     def holds_state(self) -> bool:
@@ -180,10 +186,11 @@ def open_module(
     module: torch.nn.Module, spec: PolicySpec, config: RolloutConfig, borrowed: bool
 ) -> TorchModel:
     """The model of a built module. A borrowed one isn't moved, which would break its optimiser."""
+    chosen = torch.device("cpu") if borrowed else choose_device(config.device)
     if not borrowed:
-        module.to(choose_device(config.device))
+        module.to(chosen)
     tensors = itertools.chain(module.parameters(), module.buffers())
-    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    device = next((tensor.device for tensor in tensors), chosen)
     if config.device not in ("auto", device.type, str(device)):
         raise ConfigError(f"The module is on {device}, not {config.device}. Move it there first.")
     return TorchModel(module, spec, device, config, format="module")
@@ -223,17 +230,37 @@ def _without_onednn(needed: bool) -> Iterator[None]:
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `--device` names, or an error if torch can't see it."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
-    if (device.index or 0) >= found[device.type]:
-        raise ConfigError(
-            f"--device {name}: torch {torch.__version__} sees {found[device.type]} {device.type} "
-            "devices. Use --device cpu, or install a build of torch for this machine's GPU."
-        )
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    """The device that `--device` names, or an error if torch can't use it."""
+    if name == "mps" and not torch.mps.device_count():
+        raise ConfigError(f"--device mps: torch {torch.__version__} sees none. Use --device cpu.")
+    if name in ("cpu", "mps"):
+        return torch.device(name)
+    if name == "auto" and not (gpu_count() or torch.version.hip):
+        return torch.device("cpu")
+    device = torch.device("cuda", int(name.partition(":")[2] or 0))
+    if problem := cuda_problem(device):
+        report_no_cuda(name, problem)
+        return torch.device("cpu")
+    return device
+
+
+def cuda_problem(device: torch.device) -> str | None:
+    """Why torch can't compute on a GPU, or None if it has just done so."""
+    library = f"torch {torch.__version__}"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They say the same at length.
+            torch.ones(1, device=device).item()
+    except Exception as error:  # A build without CUDA raises an AssertionError.
+        if is_full_gpu(error):
+            raise
+        by_versions = why_unusable(library, torch.version.cuda, device.index)
+        return by_versions or f"{library} fails there ({first_line(error)})"
+    return None
+
+
+def as_current(device: torch.device) -> AbstractContextManager[None]:
+    """A block in which a model's own `.cuda()` means this device, if it is a GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _cuda_details(device: torch.device) -> dict[str, Any]:
@@ -354,12 +381,24 @@ class ExportedModule(torch.nn.Module):
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Put back every device's generator afterwards, since `torch.manual_seed` seeds them all."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=list(gpus), device_type="cuda"))
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        else:
+            undo.callback(_restore_pending_seed, dict(vars(torch.cuda._lazy_seed_tracker)))
         if torch.backends.mps.is_available():
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield
+
+
+def _restore_pending_seed(pending: dict[str, Any]) -> None:
+    """Until CUDA starts, torch only notes the last seed, and has no public way to read that."""
+    vars(torch.cuda._lazy_seed_tracker).update(pending)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.seed_all()  # As CUDA starts where nobody has seeded it.
+        for set_seed, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()):
+            set_seed()
 
 
 @contextmanager
@@ -369,6 +408,12 @@ def keeping_settings() -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         yield
+
+
+def accelerator_of(values: Iterable[object]) -> str | None:
+    """The device of the first tensor among them that isn't on the CPU."""
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
+    return next((str(each.device) for each in tensors if not each.is_cpu), None)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -424,6 +469,11 @@ class EvalMode:
 
         with torch.nn.modules.module.register_module_forward_pre_hook(before_call):
             yield
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        """The parameters of every module that it has met."""
+        for part in list(self._parts.values()):
+            yield from part.parameters(recurse=False)
 
     def restore(self) -> None:
         """Give each part the mode that it had."""

@@ -76,6 +76,8 @@ def import_robosuite() -> Any:
         sys.modules[macros] = ModuleType(macros)  # Only where it lacks this file does it log.
     gl.make_way_for_mesa()
     found = {name: os.environ.get(name) for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    # It would refuse one that isn't the number of this worker's GPU.
+    found["MUJOCO_EGL_DEVICE_ID"] = os.environ.pop("MUJOCO_EGL_DEVICE_ID", None)
     try:
         return importlib.import_module("robosuite")
     except (ImportError, AttributeError) as error:  # PyOpenGL raises either, without libEGL.

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import mujoco
 
 from roboeval.errors import RenderError, first_line
+from roboeval.sim.mujoco import egl_device
 
 MESA_INSTALL = "apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0 libglib2.0-0"
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swrast", "software", "gdi generic")
@@ -135,6 +136,7 @@ class _Binding(NamedTuple):
 @functools.lru_cache(maxsize=1)
 def _find_libraries(module_count: int) -> None:
     """Loads nothing. A search is slow, so it is repeated only after an import or on request."""
+    egl_device.follow_cuda()
     for name, api in _LIBRARIES.get(sys.platform, {}).items():
         if name not in _loaded:
             with suppress(OSError):
@@ -326,6 +328,7 @@ def open_context(width: int, height: int) -> Any:
         if uses_egl():
             with keeping_variables(PYOPENGL_PLATFORM="egl"):  # The import would set it for good.
                 from mujoco.egl import GLContext
+            egl_device.follow_cuda()
         else:
             GLContext = mujoco.GLContext
         context = GLContext(width, height)
