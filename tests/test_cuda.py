@@ -285,7 +285,7 @@ def test_a_python_policy_gets_one_copy_on_each_gpu(stand_in):
     assert result.returncode == 0, result.stderr
     assert sorted(file.name[4] for file in Path().glob("gpu-*")) == ["1", "3"]
     manifest = load_run("r").manifest
-    assert (manifest.provenance.device, manifest.timing_method) == ("cuda:0", "shared")
+    assert (manifest.provenance.device, manifest.shared_calls.copies) == ("cuda:0", 2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -72,7 +72,11 @@ class Prepared(NamedTuple):
 
 @contextmanager
 def prepare(
-    request: Request, cores: int, loaded: Model | None = None, kept: Environments | None = None
+    request: Request,
+    cores: int,
+    loaded: Model | None = None,
+    kept: Environments | None = None,
+    counts: Counts | None = None,
 ) -> Iterator[Prepared]:
     """Make the plan, and keep its model and environment open for the length of the block.
 
@@ -80,12 +84,14 @@ def prepare(
         cores: How many the run may use.
         loaded: The request's model, if the caller has loaded it, and will close it.
         kept: Where to keep an environment for a later plan. The caller closes it.
+        counts: The command's, if this is a worker, which sees only its own GPU.
     """
     started = time.perf_counter()
     check_request(request)
+    counts = counts or counts_for(request.config, cores, len(request.episode_indices))
     with ExitStack() as cleanup:
         with collected_warnings() as warnings:
-            evaluator, warm_up_s = _plan_and_load(request, cores, loaded, kept, cleanup)
+            evaluator, warm_up_s = _plan_and_load(request, counts, loaded, kept, cleanup)
         cleanup.callback(evaluator.close)
         provenance = provenance_of(evaluator)
         seconds = {"setup": time.perf_counter() - started - warm_up_s, "warm_up": warm_up_s}
@@ -105,11 +111,14 @@ def check_request(request: Request) -> None:
 
 
 def _plan_and_load(
-    request: Request, cores: int, model: Model | None, kept: Environments | None, cleanup: ExitStack
+    request: Request,
+    counts: Counts,
+    model: Model | None,
+    kept: Environments | None,
+    cleanup: ExitStack,
 ) -> tuple[Evaluator, float]:
     config = request.config
     held = cleanup.enter_context(ExitStack())
-    counts = counts_for(config, cores, len(request.episode_indices))
     held.enter_context(leaving_as_found())
     held.enter_context(capped(counts.threads))
 

@@ -14,7 +14,7 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.calls import Batcher, Line, OwnModel, Served, SharedModel
 from roboeval.engine.environments import Environments, leaving_as_found
 from roboeval.engine.evaluator import Evaluator
-from roboeval.engine.plan import Plan, Trial
+from roboeval.engine.plan import Counts, Plan, Trial
 from roboeval.engine.preflight import Prepared, check_code, hashing, prepare
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.repeatability import Opening
@@ -68,6 +68,7 @@ class Draft(NamedTuple):
 
     request: Request
     cores: int
+    counts: Counts
     threads: int
     token: str
 
@@ -120,7 +121,8 @@ class JobRunner:
     def prepare(self, draft: Draft) -> Prepared:
         """Make the plan, and keep the model and the environment that were tried for it."""
         self._begin(draft.token, draft.request.home, draft.threads)
-        prepared = self._held.enter_context(prepare(draft.request, draft.cores, kept=self._envs))
+        planning = prepare(draft.request, draft.cores, kept=self._envs, counts=draft.counts)
+        prepared = self._held.enter_context(planning)
         model = prepared.evaluator and prepared.evaluator.model
         assert isinstance(model, Model)
         self._loaded, self._is_warm = (model, prepared.plan.checkpoint), True

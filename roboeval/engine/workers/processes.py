@@ -114,7 +114,7 @@ class Workers:
         self._start(request.config, counts)
         needed = self._workers[: counts.copies + counts.workers]
         planner, *others = (each for each in needed if isinstance(each, LocalWorker))
-        draft = Draft(request, cores, counts.threads, secrets.token_hex())
+        draft = Draft(request, cores, counts, counts.threads, secrets.token_hex())
         planning = planner.prepare(draft)
         for number, worker in enumerate(others, 1):
             task = number - counts.copies
