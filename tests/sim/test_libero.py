@@ -289,14 +289,15 @@ def test_a_lerobot_checkpoint_acts_as_in_lerobot_eval(config, caplog):
 
     act = save_act(Path("act").absolute(), side=64, action_steps=2)
     environ = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "SAVE_ACTIONS": "a.npy"}
+    environ["OMP_NUM_THREADS"] = "1"  # Other rounding would move the arm, and so change a pixel.
     # It draws the size that it is told, whatever the checkpoint declares.
     finished = python(*command(act, [WITH_A_DRAWER], 1, 5, 1, side=96)[1:], env=environ)
     assert finished.returncode == 0, finished.stderr
-    options = {"task": WITH_A_DRAWER, "episodes": 1, "max_steps": 5, "no_video": True}
+    options = {"task": WITH_A_DRAWER, "episodes": 1, "max_steps": 5, "no_video": True, "threads": 1}
     sizes = {f"observation.images.{camera}": {"size": "96x96"} for camera in ("image", "image2")}
     ours = actions(rollout(act, suite="libero_spatial", policy={"inputs": sizes}, **options))
     assert np.abs(ours[0] - ours[2]).max() > 1e-4  # It does depend on what it sees.
-    np.testing.assert_allclose(ours, np.load("a.npy")[:, 0], rtol=0, atol=1e-6)
+    np.testing.assert_array_equal(ours, np.load("a.npy")[:, 0])
 
     as_declared = actions(rollout(act, suite="libero_spatial", **options | {"max_steps": 1}))
     assert np.abs(as_declared[0] - ours[0]).max() > 1e-5
@@ -308,9 +309,10 @@ def test_a_first_run_writes_nothing_to_the_home_and_equals_a_batch(assets, confi
     downloaded = tmp_path / "home/.cache/libero/assets"
     downloaded.parent.mkdir(parents=True)
     downloaded.symlink_to(assets)
-    graph = """(float[N, 7] x) => (float[N, 7] actions) <float gain = {1000}> {
+    # It magnifies the last bits of the state, with operators that round alike in any batch.
+    graph = """(float[N, 7] x) => (float[N, 7] actions) <float gain = {1000}, float one = {1}> {
         scaled = Mul(x, gain)
-        actions = Sin(scaled)
+        actions = Mod<fmod = 1>(scaled, one)
     }"""
     policy = write_onnx("step1.onnx", graph, {"inputs": {"x": {"state": "robot0_joint_vel"}}})
     environ = {k: v for k, v in os.environ.items() if not k.startswith(("LIBERO", "XDG", "MPL"))}
