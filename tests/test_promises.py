@@ -39,7 +39,8 @@ FLAGS = {
     "restore": "out",
     "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "
     "workers threads ray control-hz model-copies batch-size",
-    "export": f"ckpt out no-parity optimize json {PARITY}",
+    "export": f"ckpt out no-parity optimize json {PARITY} precision device workers seed "
+    "suite task protocol",
     "parity": f"device-a device-b json {PARITY}",
     "inspect": "config backend trust-checkpoint json",
     "doctor": "",

@@ -10,6 +10,11 @@ from typer import Argument, Exit, Option
 from roboeval.cli import options as shared
 from roboeval.errors import ConfigError
 
+_OWN_EXPORT_FLAGS = (
+    *("ckpt", "out", "precision", "config", "episodes", "atol", "rtol", "margin", "device"),
+    *("no_parity", "optimize", "json"),
+)
+
 
 def inspect_command(
     ckpt: Annotated[
@@ -42,15 +47,33 @@ def inspect_command(
 
 
 def export_command(
-    ckpt: Annotated[str, Option(metavar="NAME_OR_PATH", help="A torch checkpoint.")],
+    ckpt: Annotated[
+        str, Option(metavar="NAME_OR_PATH", help="A torch checkpoint, or ONNX with --precision.")
+    ],
     out: Annotated[Path, Option("--out", "-o", metavar="FILE.onnx", help="A new file.")],
+    precision: Annotated[
+        str, Option(metavar="fp32|int8|fp16", help="A reduced one is proven in episodes.")
+    ] = "fp32",
     env: shared.Env = None,
+    suite: shared.Suite = None,
+    task: shared.Task = None,
+    protocol: shared.Protocol = None,
     config: shared.Config = None,
-    episodes: shared.ParityEpisodes = 10,
+    episodes: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=0, help="For each model; in a proof, at most. [default: 10 or enough]"
+        ),
+    ] = None,
+    seed: shared.Seed = None,
     max_steps: shared.MaxSteps = None,
     atol: shared.Atol = 1e-4,
     rtol: shared.Rtol = 1e-4,
     margin: shared.Margin = None,
+    device: Annotated[
+        str | None, Option(metavar="cpu|cuda[:N]", help="Where a proof runs. [default: cpu]")
+    ] = None,
+    workers: shared.Workers = None,
     no_parity: Annotated[bool, Option("--no-parity", help="Don't check the file.")] = False,
     optimize: Annotated[
         bool, Option("--optimize", help="Also rewrite the graph, for other runtimes. Slow.")
@@ -64,16 +87,22 @@ def export_command(
     Example:
       roboeval export --ckpt demo:step83124 -o policy.onnx
     """
+    options = shared.given(locals(), leave_out=_OWN_EXPORT_FLAGS)
     from roboeval.cli.printing import describe_export
     from roboeval.export.onnx_export import export
     from roboeval.export.open_loop import Tolerance
     from roboeval.export.parity import Criteria
+    from roboeval.export.precision import goal_of
 
-    options = shared.given(
-        {"env": env, "max_steps": max_steps, "trust_checkpoint": trust_checkpoint}
+    goal = goal_of(precision, margin, episodes, device, check=not no_parity)
+    if not goal and (device or workers):
+        raise ConfigError("--device and --workers are for --precision int8 or fp16.")
+    criteria = Criteria(Tolerance(atol, rtol), 10 if episodes is None else episodes, margin)
+    if goal:  # The graph in float32 is checked in the open loop, and the reduced one in episodes.
+        criteria = criteria._replace(episodes=0, margin=None)
+    result = export(
+        ckpt, out, config, options, criteria, check=not no_parity, optimize=optimize, goal=goal
     )
-    criteria = Criteria(Tolerance(atol, rtol), episodes, margin)
-    result = export(ckpt, out, config, options, criteria, check=not no_parity, optimize=optimize)
     print(result.model_dump_json(indent=2) if json else describe_export(result, out))
     raise Exit(not result.written)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # A rollout doesn't wait for scipy.
     from roboeval.export.onnx_export import Export
     from roboeval.export.open_loop import OutputError
     from roboeval.export.parity import ClosedLoop, Parity, Side
+    from roboeval.export.precision import Attempt, Reduction
     from roboeval.sim.suite import BuiltInSuite
     from roboeval.sweep.grid import Cell
     from roboeval.sweep.race import Outcome
@@ -338,7 +340,10 @@ def _fact_lines(fact: Any) -> list[str]:
 
 def describe_export(export: Export, out: Path) -> str:
     """An export's result as text. `out` is the file's path as the user gave it."""
-    blocks = [describe_parity(export.parity)] if export.parity else []
+    if export.reduction:
+        blocks = _describe_reduction(export.reduction)
+    else:
+        blocks = [describe_parity(export.parity)] if export.parity else []
     if export.written and export.left_to_spec:
         heading = (
             "The graph holds only the model. These steps are left to the spec in the file's "
@@ -347,6 +352,57 @@ def describe_export(export: Export, out: Path) -> str:
         blocks.append("\n  ".join([heading, *map(printable, export.left_to_spec)]))
     blocks.append(f"Wrote {out}." if export.written else f"{out} was not written.")
     return "\n\n".join(blocks)
+
+
+def _describe_reduction(reduction: Reduction) -> list[str]:
+    """A block for each recipe that was tried, and one for the conclusion."""
+    blocks, last = (
+        [_attempt(each, reduction) for each in reduction.attempts],
+        reduction.attempts[-1],
+    )
+    unit = "% of mean reward" if last.metric == "reward" else " points of success"
+    if not reduction.passed:
+        ending = "No recipe passed."
+        if any(each.metric for each in reduction.attempts):
+            ending += " A wider --margin may, and --no-parity writes the first without a proof."
+    elif last.loss_bound is None:
+        ending = "No episodes were compared, so nothing is known of its success."
+    else:
+        ending = (
+            f"With 95% confidence it loses at most {math.ceil(10 * last.loss_bound) / 10:g}{unit}, "
+            f"within the margin of {reduction.margin:g}."
+        )
+    if reduction.passed and reduction.precision == "fp16" and reduction.device == "cpu":
+        ending += (
+            "\nnote: On most CPUs ONNX Runtime computes fp16 in float32. A GPU rounds more, and "
+            "--device cuda tests that."
+        )
+    return [*blocks, ending]
+
+
+def _attempt(attempt: Attempt, reduction: Reduction) -> str:
+    facts = {"recipe": f"{attempt.recipe} in {reduction.precision}"}
+    if attempt.megabytes and attempt.call_ms:
+        (full_mb, mb), (full_ms, ms) = attempt.megabytes, attempt.call_ms
+        facts["size"] = f"{mb:.3g} MB, from {full_mb:.3g} MB"
+        facts["a call"] = (
+            f"{ms:.3g} ms, from {full_ms:.3g} ms in fp32 ONNX: {full_ms / ms:.2f}x as fast "
+            f"({reduction.device}, one thread)"
+        )
+    if attempt.max_abs_error is not None:
+        facts["actions"] = f"differ by up to {attempt.max_abs_error:.2g} on the same inputs"
+    if attempt.metric and attempt.scores and attempt.seeds:
+        before, after = (
+            format(score, ".1%" if attempt.metric == "success" else ".6g")
+            for score in attempt.scores
+        )
+        facts[attempt.metric] = (
+            f"{after}, from {before}, in {attempt.episodes} episodes each "
+            f"(seeds {attempt.seeds[0]} to {attempt.seeds[1]})"
+        )
+    if attempt.failure:
+        facts["FAILED"] = printable(attempt.failure)
+    return "\n".join(f"{name:<8} {fact}" for name, fact in facts.items())
 
 
 def describe_parity(parity: Parity) -> str:

@@ -54,6 +54,7 @@ class Request:
         tasks: Those of its suites. Empty for a plain environment, which the policy may name.
         raced: Whether a race decides when the run stops.
         home: The working folder at the time. The user's code may change to another.
+        skipped: How many of each task's first episodes are left out, with their seeds and starts.
         warnings: Those given while the checkpoint and the config were found.
     """
 
@@ -63,6 +64,7 @@ class Request:
     raced: bool = False
     home: Path = field(default_factory=Path.cwd)
     warnings: tuple[str, ...] = ()
+    skipped: int = 0
 
     @property
     def is_live(self) -> bool:
@@ -78,7 +80,9 @@ class Request:
     def episode_indices(self) -> range:
         """Those of the episodes that it asks for, over all its tasks."""
         shard = Shard.parse(self.config.shard or "0/1")
-        return shard.of(self.config.episodes * max(len(self.tasks), 1))
+        tasks = max(len(self.tasks), 1)
+        before = len(shard.of(self.skipped * tasks))
+        return shard.of(self.config.episodes * tasks)[before:]
 
     def changed(self, **options: Any) -> Request:
         """The same request with other values for some options."""

@@ -20,19 +20,20 @@ import torch
 from roboeval.config.layers import ConfigSource
 from roboeval.config.policy import SPEC_KEY, ActionSpec, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.request import Request, make_request
+from roboeval.engine.request import make_request
 from roboeval.errors import CheckpointError, ConfigError, ExportError, first_line, suggest
 from roboeval.export.noise import NoiseFedModel, forward_with_noise, noise_shapes
 from roboeval.export.parity import Criteria, Parity, check_margin_testable, check_parity
+from roboeval.export.precision import Goal, Reduction, check_goal, write_reduced
 from roboeval.export.reference import (
     ReferenceModel,
+    alone,
     model_errors,
     open_reference,
     with_noise_inputs,
 )
 from roboeval.policy.actions import is_scores
 from roboeval.policy.base import ONLY_OUTPUT, BatchAxes, Call, is_text
-from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.fit import action_width
 from roboeval.policy.formats.torch_model import TorchModel
 from roboeval.policy.probes import remembers_calls
@@ -56,6 +57,8 @@ class Export(Record):
     left_to_spec: list[str]
     """What the graph doesn't do to each input and to the actions, and a runtime therefore must."""
     parity: Parity | None
+    """Of the graph in float32."""
+    reduction: Reduction | None = None
 
 
 def export(
@@ -67,15 +70,17 @@ def export(
     *,
     check: bool = True,
     optimize: bool = False,
+    goal: Goal | None = None,
 ) -> Export:
-    """Export a torch checkpoint to the new file `out`, which is written only if parity holds.
+    """Export a checkpoint to the new file `out`, which is written only if parity holds.
 
     Args:
         config, options: As for `rollout`.
-        check: Whether to check the file against its source, by `criteria`.
+        check: Whether to check the graph in float32 against its source, by `criteria`.
         optimize: Whether to rewrite the whole graph, for runtimes that don't optimise it.
+        goal: The reduced precision to go on to. The source may then be an ONNX file too.
     """
-    backend = {} if ".py:" in ckpt else {"backend": "torch"}
+    backend = {} if ".py:" in ckpt or goal else {"backend": "torch"}
     request = make_request(ckpt, config, options | backend | {"device": "cpu", "precision": "fp32"})
     out = Path(os.path.abspath(out))
     if out.suffix != ".onnx":
@@ -90,23 +95,47 @@ def export(
         tempfile.TemporaryDirectory(prefix=".exporting-", dir=nearest) as scratch,
     ):
         check_margin_testable(criteria, reference)
-        log.info("gathering inputs")
-        rows, draft, parity = reference.rows(), Path(scratch, out.name), None
-        steps = _write_onnx(reference, request.config, rows, draft, optimize)
-        if check:
-            # The file must stand on its own spec, whose only code is what the source has just run.
-            alone = request.changed(
-                policy=PolicySpec(), backend=None, ckpt=str(draft), trust_checkpoint=True
-            )
-            parity = check_parity(
-                reference, rows, Request(Checkpoint(draft), alone.config), criteria
-            )
-            parity = parity.model_copy(update={"b": parity.b.model_copy(update={"path": str(out)})})
+        if goal:
+            check_goal(goal, reference)
+        draft, parity, reduction = Path(scratch, "fp32.onnx"), None, None
+        if reference.policy.info.backend == "onnx":
+            steps = _copy_onnx(reference, draft)
+        else:
+            log.info("gathering inputs")
+            rows = reference.rows()
+            steps = _write_onnx(reference, request.config, rows, draft, optimize)
+            if check:
+                parity = check_parity(reference, rows, alone(draft, reference), criteria)
+                named = parity.b.model_copy(update={"path": str(out)})
+                parity = parity.model_copy(update={"b": named})
         written = parity is None or parity.passed
+        if written and goal:
+            full, draft = draft, Path(scratch, f"{goal.precision}.onnx")
+            reduction = write_reduced(reference, full, draft, goal, request.config)
+            written = reduction.passed
         if written:
             out.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(out)
-    return Export(path=str(out), written=written, left_to_spec=steps, parity=parity)
+    return Export(
+        path=str(out), written=written, left_to_spec=steps, parity=parity, reduction=reduction
+    )
+
+
+def _copy_onnx(reference: ReferenceModel, out: Path) -> list[str]:
+    """Write an ONNX source as one file with the spec that it runs by, as `_write_onnx` does."""
+    if sum(file.stat().st_size for file in reference.hashes) > _MAX_BYTES:
+        raise CheckpointError("This model is over 2 GB, which one ONNX file can't hold.")
+    model = onnx.load(reference.checkpoint.path, format="protobuf")
+    outputs = reference.policy.info.outputs
+    spec = _portable_spec(reference, {name: name for name in outputs}, {})
+    spec = spec.model_copy(update={"inputs": reference.spec.inputs})  # With their batch axes.
+    metadata = {each.key: each.value for each in model.metadata_props}
+    onnx.helper.set_model_props(
+        model, metadata | {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)}
+    )
+    _save(model, out)
+    shapes = [outputs[name].shape or () for name in reference.spec.action.chosen]
+    return _left_to_spec(spec, _gives_scores(reference, shapes))
 
 
 class _Flat(torch.nn.Module):
@@ -170,12 +199,14 @@ def _write_onnx(
         model, {SPEC_KEY: spec.model_dump_json(exclude_defaults=True)} | origin
     )
     _save(model, out)
-    if reference.evaluator is None:
-        return _left_to_spec(spec, gives_scores=False)
     shapes = [outputs[name].shape for name in reference.spec.action.chosen]
-    return _left_to_spec(
-        spec, is_scores(action_width(shapes) or 0, reference.evaluator.plan.tasks[0].spec)
-    )
+    return _left_to_spec(spec, _gives_scores(reference, shapes))
+
+
+def _gives_scores(reference: ReferenceModel, shapes: Sequence[tuple[int | None, ...]]) -> bool:
+    if reference.evaluator is None:
+        return False
+    return is_scores(action_width(shapes) or 0, reference.evaluator.plan.tasks[0].spec)
 
 
 def _keeps_state(

@@ -57,7 +57,9 @@ _MODEL_KEYS = ("ckpt", "policy", "backend", "device", "trust_checkpoint")
 """The options that say which model is loaded. All others are the first model's, for both."""
 _NEGLIGIBLE_REWARD = 1e-3
 """As a share of the reward. Rounding can shift every episode the same way, by next to nothing."""
-_IN_THIS_PROCESS = {"workers": 1, "ray": None, "episode_timeout": None, "resume": None}
+_IN_THIS_PROCESS = {"workers": 1} | dict.fromkeys(
+    ("model_copies", "ray", "episode_timeout", "resume")
+)
 
 
 class Criteria(NamedTuple):
@@ -275,7 +277,7 @@ def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findi
             log.info("running %d episodes with the %s model", episodes, side)
             options = {"episodes": episodes, "out": Path(scratch, side), **_IN_THIS_PROCESS}
             try:
-                runs.append(_run(request.changed(**options), findings.shared_noise))
+                runs.append(run_with_noise(request.changed(**options), findings.shared_noise))
             except RunFailedError as error:  # Its advice is to resume a folder that is now gone.
                 cause = error.__cause__ or error
                 raise ExportError(f"The {side} model's episodes stopped: {cause}") from None
@@ -311,11 +313,13 @@ def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findi
     )
 
 
-def _run(request: Request, noise: Mapping[str, tuple[int, ...]]) -> Run:
+def run_with_noise(request: Request, noise: Mapping[str, tuple[int, ...]]) -> Run:
+    """A run in which a torch model takes its draws as these inputs, and so in this process."""
     with ExitStack() as stack:
         workers = stack.enter_context(Workers())
         if not noise:
             return carry_out(stack.enter_context(workers.prepare(request)), workers)
+        request = request.changed(**_IN_THIS_PROCESS)
         loaded = stack.enter_context(closing(open_policy(request.source, request.config)))
         model = with_fed_noise(loaded, noise)
         return carry_out(stack.enter_context(prepare(request, usable_cores(), model)), workers)

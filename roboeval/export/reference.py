@@ -24,6 +24,7 @@ from roboeval.policy.base import Arrays, Call, Model, Port
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inputs import input_transform, instruction_value
 from roboeval.policy.loading import open_policy
+from roboeval.store.episode import Episode
 from roboeval.user_code import keeping_search_path, users_code
 
 ROWS = 16
@@ -94,6 +95,15 @@ def open_reference(request: Request) -> Iterator[ReferenceModel]:
             yield ReferenceModel(
                 checkpoint, hashes, policy, prepared.plan.as_config(), prepared.evaluator
             )
+
+
+def alone(file: Path, source: ReferenceModel) -> Request:
+    """The evaluation of a source, asked of its export, which must stand on its own spec."""
+    tasks = source.evaluator.plan.request.tasks if source.evaluator else ()
+    # The spec's only code is what the source has just run.
+    return Request(Checkpoint(file), source.config, tasks).changed(
+        ckpt=str(file), policy=PolicySpec(), backend=None, trust_checkpoint=True
+    )
 
 
 @contextmanager
@@ -195,20 +205,28 @@ def _shape(name: str, spec: InputSpec, port: Port) -> tuple[int, ...]:
 
 
 def _recorded_rows(evaluator: Evaluator, count: int) -> dict[str, np.ndarray]:
-    """The inputs of each episode's first calls, and a random sample of the rest."""
+    rows, _ = record_calls(evaluator, _EPISODES, count - _EPISODES * _FIRST_CALLS)
+    plan = evaluator.plan
+    _check_instruction_shapes(plan.spec, [each.task for each in plan.tasks])
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def record_calls(
+    evaluator: Evaluator, episode_count: int, sample_size: int
+) -> tuple[list[Arrays], list[Episode]]:
+    """Run some episodes, and keep the inputs of each one's first calls and a sample of the rest."""
     assert isinstance(evaluator.model, Model)
-    recorder = _InputRecorder(evaluator.model, count - _EPISODES * _FIRST_CALLS)
+    recorder = _InputRecorder(evaluator.model, sample_size)
     plan = evaluator.plan
     tasks = [each.task for each in plan.tasks]
-    trials = [trial_at(index, tasks, plan.config.seed) for index in range(_EPISODES)]
+    trials = [trial_at(index, tasks, plan.config.seed) for index in range(episode_count)]
     with tempfile.TemporaryDirectory() as folder:
         recording = Evaluator(plan, recorder, evaluator.envs, ExitStack())
         episodes = list(recording.run(trials, Path(folder)))
     rows = [*recorder.firsts, *(inputs for _, inputs in recorder.sample)]
     if not rows:
         raise ExportError(f"No inputs could be recorded from an episode: {episodes[0].error}")
-    _check_instruction_shapes(plan.spec, tasks)
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    return rows, episodes
 
 
 def _check_instruction_shapes(spec: PolicySpec, tasks: Sequence[Task]) -> None:

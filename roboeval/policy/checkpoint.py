@@ -24,6 +24,7 @@ _STEP_PATTERNS = (
 )
 _STEP_FOLDER = re.compile(r"(?:(?:global_step|step|checkpoint|ckpt)[_=-]?)?(\d+)")
 _HOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt")
+_REDUCED_EXPORT = re.compile(r"[._-](int8|fp16)\.onnx$")
 _LEROBOT_FOLDER = re.compile(r"pretrained_model((?:_ema)?(?:_migrated)?)")
 
 
@@ -89,7 +90,9 @@ class Checkpoint:
 
     @property
     def variant(self) -> str:
-        """What tells it from its step's plain weights, such as `-ema`. Empty for those."""
+        """What tells it from its step's plain weights, such as `-ema` or `-int8`."""
+        if reduced := _REDUCED_EXPORT.search(self.path.name):
+            return f"-{reduced[1]}"
         match = _LEROBOT_FOLDER.fullmatch(self.path.parent.name)
         return match[1].replace("_", "-") if match else ""
 

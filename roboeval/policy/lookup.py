@@ -238,6 +238,7 @@ def _named(name: str, known: list[Checkpoint], where: str) -> list[Checkpoint]:
 def _choose(matches: list[Checkpoint], name: str, backend: str | None) -> Checkpoint:
     """The one match, counting weights and their export as one."""
     matches = _preferred(matches, backend)
+    matches = [found for found in matches if found.variant not in ("-int8", "-fp16")] or matches
     names = {(found.training_run, f"{found.name}-ema") for found in matches}
     averaged = [found for found in matches if (found.training_run, found.name) in names]
     if len(averaged) == 1:
