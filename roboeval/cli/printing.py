@@ -38,7 +38,8 @@ def describe_run(run: Run) -> str:
     assert manifest is not None
     assert summary is not None
     config, provenance = manifest.config, manifest.provenance
-    label, where = manifest.checkpoint.label, short_path(config["ckpt"])
+    label = manifest.checkpoint.label
+    where = short_path(config["ckpt"]) if config["ckpt"] else label  # A live policy has no file.
     calls = "step" if config["action_steps"] == 1 else f"{config['action_steps']} steps"
     runtime = _runtime(provenance.backend, provenance.device, provenance.backend_details)
     facts = {

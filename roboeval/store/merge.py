@@ -14,6 +14,7 @@ from roboeval.store.files import DAMAGE, atomic, write_record
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.manifest import Manifest
 from roboeval.store.run import Run, conclude
+from roboeval.store.score import score_warnings
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +25,16 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
     for shard, manifest in zip(shards[1:], manifests[1:], strict=True):
         _check_same_run(manifests[0], manifest, f"{shards[0].path} and {shard.path}")
     _check_episodes(shards, manifests[0])
-    merged = _merged_manifest(manifests)
+    merged = _merged_manifest(shards, manifests)
     folder = layout.create_folder(out, exact=True)
     with layout.writing(folder):
         write_record(folder / layout.MANIFEST, merged.model_copy(update={"status": "running"}))
         for shard in shards:
             _copy_episodes(shard, folder)
-        return conclude(folder, merged)
+        run = conclude(folder, merged)
+    for warning in score_warnings(run.episodes):
+        log.warning("%s", warning)
+    return run
 
 
 def _manifest_of(shard: Run) -> Manifest:
@@ -50,6 +54,8 @@ def _check_same_run(first: Manifest, other: Manifest, both: str) -> None:
     keys = ours.differences(Fingerprint.of(other))
     changed = [*dict.fromkeys(map(ours.describe, keys))]
     changed += ["--episodes"] if first.config["episodes"] != other.config["episodes"] else []
+    if not first.checkpoint.sha256 and first.checkpoint.label != other.checkpoint.label:
+        changed.append(f"the policy was {first.checkpoint.label}")
     if changed:
         cores = (
             " By default it follows the cores: give each --threads." if "threads" in keys else ""
@@ -85,11 +91,19 @@ def _check_episodes(shards: Sequence[Run], manifest: Manifest) -> None:
         )
 
 
-def _merged_manifest(manifests: Sequence[Manifest]) -> Manifest:
+def _merged_manifest(shards: Sequence[Run], manifests: Sequence[Manifest]) -> Manifest:
     first, seconds = manifests[0], Counter[str]()
     for each in manifests:
         seconds.update(each.wall_time_s)
-    warnings = [warning for each in manifests for warning in each.warnings]
+    # These count one shard's episodes. The whole run gets its own.
+    of_a_part = {warning for shard in shards for warning in score_warnings(shard.episodes)}
+    warnings = [text for each in manifests for text in each.warnings if text not in of_a_part]
+    if not first.checkpoint.sha256:
+        warnings.append(
+            "A server or a live policy has no hash, so nothing shows that the shards ran the same "
+            "weights."
+        )
+        log.warning("%s", warnings[-1])
     unlike = dict.fromkeys(
         n for each in manifests for n in each.provenance.unlike(first.provenance)
     )

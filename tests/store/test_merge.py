@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 from roboeval import compare, load_run, rollout
 from roboeval.config.rollout import Shard
-from tests.support import ECHO, SEEK_GOAL, SLIDER, contents, edit_json, write_onnx, write_yaml
+from tests.support import (
+    ASSETS,
+    ECHO,
+    SEEK_GOAL,
+    SLIDER,
+    Scripted,
+    contents,
+    edit_json,
+    write_onnx,
+    write_yaml,
+)
 
 OPTIONS = {"suite": "s.yaml", "episodes": 4, "max_steps": 12, "no_video": True}
 
@@ -86,6 +96,23 @@ def test_what_is_no_whole_run_is_refused(refused, seeker, shard):
     assert "'interrupted'" in said("killed")
     shutil.rmtree("shards/2/ep05")
     assert "only 1 of its 2 episodes" in said("shards/2")
+
+
+def test_the_merged_run_is_warned_about_as_a_whole(cli, seeker):
+    options = {"env": f"{ASSETS}/tasks.py:Solved", "episodes": 3, "no_video": True}
+    for part in range(2):
+        rollout(seeker, shard=f"{part}/2", out=f"shards/{part}", **options)
+    assert "at reset in 3 of 3" in cli("merge", "shards", "-o", "merged").err
+    assert load_run("merged").manifest.warnings == rollout(seeker, **options).manifest.warnings
+
+
+def test_live_policies_are_merged_only_under_one_name_and_with_a_warning(cli, refused):
+    policy = Scripted(lambda inputs: inputs["goal"], inputs={"goal": {"state": "goal"}})
+    for part, label, out in ((0, "a", "first"), (1, "a", "same"), (1, "b", "other")):
+        options = {"env": SLIDER, "episodes": 2, "no_video": True}
+        rollout(policy, shard=f"{part}/2", label=label, out=out, **options)
+    assert "the policy was a" in refused("merge", "first", "other", "-o", "merged")
+    assert "the same weights" in cli("merge", "first", "same", "-o", "merged").err
 
 
 def test_a_shard_is_resumed_and_extended_as_itself(refused, shard):
