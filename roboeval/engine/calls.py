@@ -52,7 +52,8 @@ class OwnModel:
                 if is_out_of_memory(error):
                     self.batch_size = half
         # Only now, since the error's traceback held on to the failed call's memory.
-        return self.answer(requests[:half]) + self.answer(requests[half:])
+        first = [_own_row(r) if isinstance(r, Reply) else r for r in self.answer(requests[:half])]
+        return first + self.answer(requests[half:])
 
     def _in_one_call(self, requests: Sequence[Arrays]) -> list[Reply | BaseException]:
         count, inputs, started = len(requests), requests[0], time.perf_counter()
@@ -63,6 +64,13 @@ class OwnModel:
         outputs = self._model.predict(on_device, self._call)
         transfer_s, inference_s = (moved - started) / count, (time.perf_counter() - moved) / count
         return [Reply(outputs, at, transfer_s, inference_s) for at in range(count)]
+
+
+def _own_row(reply: Reply) -> Reply:
+    """One episode's row in arrays of its own, since the model's next call may reuse the others."""
+    at = reply.batch_index
+    outputs = {name: np.array(value[at : at + 1]) for name, value in reply.outputs.items()}
+    return reply._replace(outputs=outputs, batch_index=0)
 
 
 class Line(Protocol):
@@ -173,12 +181,11 @@ class Batcher:
 
 
 def _to_send(reply: Reply | BaseException, alone: bool) -> Reply | Relayed:
-    """One episode's row alone. It is a copy, since the model may reuse its arrays."""
     if isinstance(reply, BaseException):
         return Relayed.of(reply)
-    row = ... if alone else slice(reply.batch_index, reply.batch_index + 1)
-    outputs = {name: np.array(value[row]) for name, value in reply.outputs.items()}
-    return reply._replace(outputs=outputs, batch_index=0)
+    if alone:  # A model that never gets a batch may have outputs without that axis.
+        return reply._replace(outputs={k: np.array(v) for k, v in reply.outputs.items()})
+    return _own_row(reply)
 
 
 @contextmanager

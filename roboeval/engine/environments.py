@@ -26,6 +26,8 @@ from roboeval.user_code import keeping_search_path, users_code
 log = logging.getLogger(__name__)
 
 _THUMBNAIL = (32, 32)
+_ALOHA_IDS = "gym_aloha/"
+"""Like a built-in suite's, their episodes are tested to be the same whatever ran before."""
 
 
 class Environments:
@@ -69,7 +71,7 @@ class Environments:
         That is a benchmark's, which takes seconds to build. The user's own may have been edited.
         """
         candidates = [*self._idle, *([self._spare] if self._spare else [])]
-        reusable = (e for e in candidates if e[0].protocol or getattr(e[1], "is_reusable", False))
+        reusable = (e for e in candidates if e[0].protocol or e[0].env.startswith(_ALOHA_IDS))
         self._spare = next(reusable, None)
         self._idle.clear()
         for env in self._open[::-1]:

@@ -37,7 +37,7 @@ from roboeval.policy.hub import Downloaded
 from roboeval.policy.inputs import views_of
 from roboeval.policy.loading import open_policy
 from roboeval.policy.named_weights import WithWeights
-from roboeval.policy.probes import sharing_problem
+from roboeval.policy.probes import draws_from_globals, sharing_problem
 from roboeval.sim.control import Hold, control_rate, hold_reaches_actuators
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
@@ -177,13 +177,16 @@ def _sharing_checked(
     if on_gpu or config.model_copies:
         with users_code("Calling the model"):
             problem = sharing_problem(model, tried.spec, tried.inputs)
+            if problem is None and draws_from_globals(model, tried.spec, tried.inputs):
+                problem = "draws random numbers"
         if problem is None:
             return counts
         if config.model_copies:
-            says_so = " If it has none, give its spec `stateful: false`."
+            presumed = model.info.backend == "python" and tried.spec.stateful
+            says_so = " If it has none, give its spec `stateful: false`." if presumed else ""
             raise ConfigError(
                 f"The policy {label} {problem}, so workers can't share it. Drop --model-copies, "
-                "and each keeps a copy." + (says_so if model.info.backend == "python" else "")
+                f"and each keeps a copy.{says_so}"
             )
         log.info("The policy %s %s, so each worker keeps a copy.", label, problem)
     return without_default_sharing(counts, config, on_gpu)

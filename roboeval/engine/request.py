@@ -234,9 +234,10 @@ def _with_stored_run(asked: Layer, say: Callable[..., None]) -> tuple[Layer, tup
     if not (stored["ckpt"] or asked.get("ckpt")):
         raise ConfigError(f"{folder} is the run of a live policy, which can't be resumed.")
     # A cluster is joined only when it is named on this command line.
-    left_behind: Layer = (
-        {"ray": None, "gpus_per_worker": 0, "workers": None} if stored["ray"] else {}
-    )
+    of_cluster = {"ray": None, "gpus_per_worker": 0, "workers": None}
+    left_behind: Layer = of_cluster if stored["ray"] else {}
+    if stored["ray"] and stored.get("model_copies") and not asked.get("ray"):
+        left_behind["model_copies"] = 1  # This machine may have no room for the cluster's.
     if asked.get("latency_ms") == "measured":
         asked = asked | {"latency_ms": stored["latency_ms"]}
     if (asked.get("ckpt") or "").startswith(hub.PREFIX):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import random
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -132,6 +133,23 @@ def sharing_problem(model: Model, spec: PolicySpec, inputs: Arrays) -> str | Non
         model.reset(seed)
         answers.append(trial_call(model, Call.of(spec), inputs, seed))
     return None if _agree(*answers) else "answers differently for each episode's seed"
+
+
+def draws_from_globals(model: Model, spec: PolicySpec, inputs: Arrays) -> bool:
+    """Whether a call uses a global generator. Answers may seldom show it, as in epsilon-greedy."""
+
+    def next_numbers() -> list[float]:
+        # A module's draws from torch already count as state, and ONNX's reset doesn't seed it.
+        torch = model.info.backend == "python" and sys.modules.get("torch")
+        return [random.random(), np.random.random(), *(torch.rand(1).tolist() if torch else ())]
+
+    model.reset(0)
+    trial_call(model, Call.of(spec), inputs)
+    after_call = next_numbers()
+    model.reset(0)
+    random.seed(0)
+    np.random.seed(0)
+    return after_call != next_numbers()
 
 
 def _batching_problem(model: Model, spec: PolicySpec, inputs: Arrays, size: int) -> str | None:

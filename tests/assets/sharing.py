@@ -50,6 +50,11 @@ class BySeed(Seek):
         return inputs["goal"] + self.bias
 
 
+class Exploring(Seek):
+    def predict(self, inputs):
+        return -inputs["goal"] if np.random.random() < 0.05 else inputs["goal"]
+
+
 def registering():
     """A policy that runs in an environment which only its own import makes known."""
     return Seek()

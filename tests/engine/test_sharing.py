@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +16,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboeval import PolicySpec, RoboevalError, RolloutConfig, cuda, load_run, rollout
+from roboeval.config.suite import Task
+from roboeval.engine import environments
 from roboeval.engine.calls import Batcher, OwnModel
+from roboeval.engine.request import make_request
 from roboeval.engine.workers import resources
+from roboeval.engine.workers.processes import Workers
 from roboeval.errors import UserCodeError
 from roboeval.policy.base import Model, ModelInfo
+from roboeval.policy.loading import open_policy
+from roboeval.policy.probes import draws_from_globals
 from tests.assets import models
-from tests.support import ASSETS, CHUNKER, ROOT, SLIDER, Scripted
+from tests.assets.tasks import Slider
+from tests.support import ASSETS, CHUNKER, ROOT, SLIDER, Scripted, edit_json
 
 SHARING = f"{ASSETS}/sharing.py"
 SEEK = f"{SHARING}:Seek"
@@ -141,6 +150,13 @@ def test_a_lost_model_ends_the_run_and_a_resume_finishes_it(cli, fate):
     assert resumed.episodes == rollout(SEEK, env=SLIDER, episodes=6, no_video=True).episodes
 
 
+def test_a_clusters_copies_are_not_all_loaded_here_by_a_resume():
+    rollout(SEEK, env=SLIDER, episodes=1, no_video=True, out="r")
+    edit_json("r/run.json", lambda run: run["config"].update(ray="auto", model_copies=8))
+    assert make_request(None, None, {"resume": "r"}).config.model_copies == 1
+    assert make_request(None, None, {"resume": "r", "ray": "auto"}).config.model_copies == 8
+
+
 def test_a_policy_with_state_is_refused_by_name(refused):
     Path("loads").touch()
     config = Path("c.yaml")
@@ -150,6 +166,37 @@ def test_a_policy_with_state_is_refused_by_name(refused):
     assert "BySeed answers differently" in refused("rollout", f"--ckpt={SHARING}:BySeed", *flags)
     with pytest.raises(RoboevalError, match="each episode's seed"):
         rollout(f"{SHARING}:BySeed", env=SLIDER, batch_size=2)
+
+
+def test_a_policy_that_is_only_seldom_random_is_refused(refused):
+    Path("loads").touch()
+    flags = f"--env={SLIDER}", "--workers=2", "--model-copies=1"
+    said = refused("rollout", f"--ckpt={SHARING}:Exploring", *flags)
+    assert "Exploring draws random numbers" in said
+    assert "stateful: false" not in said
+
+
+@pytest.mark.parametrize("draw", [None, random.random, np.random.normal, lambda: torch.rand(1)])
+def test_a_draw_from_any_global_generator_is_seen(draw):
+    policy = Scripted(lambda inputs: (draw and draw(), inputs["x"])[1], stateful=False)
+    with closing(open_policy(policy, RolloutConfig())) as model:
+        assert draws_from_globals(model, model.spec, row(1.0)) == bool(draw)
+
+
+def test_no_other_worker_loads_while_latency_is_measured():
+    options = {"env": SLIDER, "workers": 2, "latency_ms": "measured", "hold": "zero"}
+    with Workers() as workers, workers.prepare(make_request(SEEK, None, options)):
+        assert [bool(each._executor) for each in workers._workers] == [True, False]
+
+
+@pytest.mark.parametrize(("env", "kept"), [("gym_aloha/Aloha-v0", True), ("aloha.py:make", False)])
+def test_only_a_benchmarks_own_environment_outlives_its_run(monkeypatch, env, kept):
+    monkeypatch.setattr(environments, "make_env", lambda name, kwargs: Slider())
+    task = Task(name="aloha", env=env)
+    with closing(environments.Environments()) as envs:
+        envs.put_back(task, first := envs.open(task))
+        envs.end_run()
+        assert (envs.open(task) is first) == kept
 
 
 def test_an_environment_that_the_policy_registers_is_found():
@@ -184,6 +231,20 @@ def test_every_row_gets_its_own_answer_or_error_whatever_fits_in_memory(bad, fit
             else:
                 assert reply.outputs["actions"][reply.batch_index] == 2 * at
     assert max(map(len, model.batches)) <= fits  # The second time, it knows.
+
+
+def test_a_split_batch_keeps_its_answers_when_the_model_reuses_its_array():
+    class InPlace(Doubler):
+        buffer = np.zeros((5, 1))
+
+        def predict(self, inputs, call):
+            rows = super().predict(inputs, call)["actions"]
+            self.buffer[: len(rows)] = rows
+            return {"actions": self.buffer[: len(rows)]}
+
+    model = InPlace(lambda rows: MemoryError() if len(rows) > 2 else None)
+    replies = OwnModel(model, PolicySpec(), 5).answer([row(at) for at in range(5)])
+    assert [each.outputs["actions"][each.batch_index].item() for each in replies] == [0, 2, 4, 6, 8]
 
 
 def test_a_batch_size_that_runs_out_of_memory_is_split_and_not_refused(caplog):

@@ -20,9 +20,6 @@ POLICY_CAMERA = "top"
 class AlohaEnv(MujocoGymEnv):
     """A gym-aloha environment whose cameras are drawn only on demand."""
 
-    is_reusable = True
-    """Its episodes are tested to be the same whatever ran before, so a sweep may keep it."""
-
     def __init__(self, env: gymnasium.Env[Any, Any], max_steps: int | None) -> None:
         core: Any = env.unwrapped
         task = core._env.task
