@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+import re
 import statistics
 import tempfile
 import time
@@ -18,14 +19,13 @@ import onnx
 
 from roboeval.analysis.comparison import check_margin
 from roboeval.analysis.matching import match
-from roboeval.config.base import validated
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request
 from roboeval.errors import ConfigError, ExportError, RoboevalError, RunFailedError, first_line
 from roboeval.export.parity import run_with_noise
 from roboeval.export.proof import Looks, Scores, plan_looks, prove
-from roboeval.export.recipes import Recipe, recipes_for
+from roboeval.export.recipes import MOST_RECIPES, Recipe, recipes_for
 from roboeval.export.reference import ReferenceModel, alone, open_reference, record_calls, row_count
 from roboeval.policy.base import Arrays, BatchAxes, Call, Model
 from roboeval.policy.loading import open_policy
@@ -100,7 +100,8 @@ def goal_of(
         return None
     if precision not in ("int8", "fp16"):
         raise ConfigError(f"An export's --precision is fp32, int8 or fp16, not '{precision}'.")
-    device = validated(RolloutConfig, {"device": device or "cpu"}, "Bad option").device
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device := device or "cpu"):
+        raise ConfigError(f"'{device}' isn't a device for a proof. Use cpu, cuda or cuda:N.")
     if not check:
         if margin is not None:
             raise ConfigError("--margin is part of the parity check. Drop it, or --no-parity.")
@@ -126,7 +127,7 @@ def check_goal(goal: Goal, reference: ReferenceModel) -> None:
         if goal.margin is not None:
             raise ConfigError("Showing that success holds needs --env. Give one, or --no-parity.")
     if goal.margin is not None:
-        _looks(goal, reference, recipes=1)
+        _looks(goal, reference, MOST_RECIPES)
 
 
 def write_reduced(
@@ -255,7 +256,7 @@ def _made(
                 outputs = []
                 for model, own in zip(models, seconds, strict=True):
                     started = time.perf_counter()
-                    outputs.append(model.predict(calls[-at % len(calls)], call))
+                    outputs.append(model.predict(model.to_device(calls[-at % len(calls)]), call))
                     own.append(time.perf_counter() - started)
                 for name in spec.action.chosen or outputs[0]:
                     gaps.append(np.abs(outputs[0][name].astype(float) - outputs[1][name]).max())

@@ -17,6 +17,7 @@ from onnxruntime import quantization
 from roboeval.errors import CheckpointError, ExportError, first_line
 from roboeval.policy.base import Arrays
 
+MOST_RECIPES = 2
 _PRODUCTS = ("MatMul", "Gemm")
 _LAYERS = ("Conv", *_PRODUCTS)
 _BETWEEN_CONVOLUTIONS = ("Relu", "MaxPool")

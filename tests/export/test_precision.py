@@ -102,6 +102,28 @@ def test_probabilities_stay_in_full(export):
     assert sorted(weight_types()) == ["float32", "int8"]
 
 
+def test_an_old_recurrent_graph_with_external_data_and_no_spec_becomes_one_file(cli):
+    graph = """(float[N, 2] goal, float[1, N, 2] memory)
+        => (float[N, 2] actions, float[1, N, 2] later) <float[2, 2] half = {0.5, 0, 0, 0.5}> {
+        now = MatMul(goal, half)
+        later = Add(memory, now)
+        actions = Add(now, now)
+    }"""
+    model = onnx.load(write_onnx("p.onnx", graph))
+    model.opset_import[0].version = 11
+    model.graph.initializer[0].CopyFrom(
+        onnx.numpy_helper.from_array(np.eye(2, dtype="f") / 2, "half")
+    )
+    onnx.save(model, "p.onnx", save_as_external_data=True, location="p.data", size_threshold=0)
+    inputs = SPEC["inputs"] | {"memory": {"previous_output": "later"}}
+    config = write_yaml("c.yaml", env=AIM, policy={"inputs": inputs})
+    flags = "--precision=int8", "--margin=30", "--config", config
+    result = cli("export", "--ckpt=p.onnx", "-o", "q.onnx", *flags)
+    assert result.code == 0, result
+    Path("p.data").unlink()
+    assert rollout("q.onnx", env=AIM, batch_size=2).success_rate == 1
+
+
 def test_no_file_is_written_if_every_recipe_loses(export):
     write_policy()
     result = export(tolerance=1e-5)

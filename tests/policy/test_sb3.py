@@ -299,3 +299,11 @@ def test_the_zoos_swimmer_gives_its_plain_loops_returns(shared):
         [plain], _ = evaluate_policy(model, env, 1, return_episode_rewards=True, warn=False)
         assert run.summary.episode_rewards[seed] == pytest.approx(plain, abs=1e-3)
         assert plain > 250
+
+
+@pytest.mark.parametrize("algorithm", [SAC, RecurrentPPO])
+def test_reduced_precision_rounds_its_actions(algorithm):
+    trained(algorithm, vec_env(PENDULUM)).save("model.zip")
+    options = OPTIONS | {"env": PENDULUM, "max_steps": 3}
+    full, half = (actions(rollout("model.zip", precision=p, **options)) for p in ("fp32", "bf16"))
+    assert 0 < np.abs(half - full).max() < 0.2
