@@ -22,7 +22,14 @@ from roboeval.analysis.matching import match
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.request import Request
-from roboeval.errors import ConfigError, ExportError, RoboevalError, RunFailedError, first_line
+from roboeval.errors import (
+    ConfigError,
+    ExportError,
+    RoboevalError,
+    RunFailedError,
+    counted,
+    first_line,
+)
 from roboeval.export.parity import run_with_noise
 from roboeval.export.proof import Looks, Scores, plan_looks, prove
 from roboeval.export.recipes import MOST_RECIPES, Recipe, recipes_for
@@ -217,7 +224,7 @@ def _sample_calls(exported: ReferenceModel, goal: Goal) -> list[Arrays]:
         rows = exported.rows()
         return [{n: v[at : at + 1] for n, v in rows.items()} for at in range(row_count(rows))]
     count = _calibration_rounds(exported) * _task_count(exported) if goal.precision == "int8" else 1
-    log.info("gathering inputs from %d episodes", count)
+    log.info("gathering inputs from %s", counted(count, "episode"))
     calls, episodes = record_calls(exported.evaluator, count, _CALIBRATION_CALLS)
     if goal.margin is not None and count > 1 and all(each.success is False for each in episodes):
         log.warning(
