@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from roboeval.cli.main import run
+from roboeval.cuda import gpu_count
 from tests.support import ECHO, ROOT, SEEK_GOAL, write_onnx
 
 hypothesis.settings.register_profile(
@@ -17,12 +18,25 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-EXCUSED = ("needs an NVIDIA GPU", "needs a machine without", "needs MuJoCo", "../shared")
+EXCUSED = (
+    "needs an NVIDIA GPU",
+    "needs a machine without",
+    "needs two GPUs",
+    "needs MuJoCo",
+    "../shared",
+)
 
 
 def pytest_addoption(parser):
     about = "fail a skipped test or module, unless it lacks something that no install provides"
     parser.addoption("--no-skips", action="store_true", help=about)
+    about = "run tests/gpu on this device: cuda, or cpu to try the tests themselves"
+    parser.addoption("--gpu", choices=("cuda", "cpu"), help=about)
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") == "cuda" and not gpu_count():
+        raise pytest.UsageError("--gpu=cuda: there is no NVIDIA GPU here.")
 
 
 def failed_if_skipped(report, config):

@@ -20,6 +20,7 @@ import torch
 from roboeval import RoboevalError, cuda, load_run, rollout
 from roboeval.engine import doctor
 from roboeval.policy.formats import onnx, torch_files
+from tests.assets.graphs import save_graph
 from tests.support import (
     ASSETS,
     CHUNKER,
@@ -56,7 +57,7 @@ def stand_in(tmp_path_factory):
     def run(*arguments, gpus=1, version=13020, capability=86, **variables):
         environ = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"} | variables
         environ |= {"STAND_IN": f"{gpus} {version} {capability}", "LD_LIBRARY_PATH": str(folder)}
-        return python(*arguments, env=environ | {"PYTHONPATH": str(ROOT)})
+        return python(*arguments, env=environ | {"PYTHONPATH": f"{ROOT}:{ASSETS}"})
 
     return run
 
@@ -118,7 +119,7 @@ def test_auto_says_why_it_takes_the_cpu(stand_in, file):
 @needs_no_curand
 def test_a_library_that_onnx_runtime_lacks_names_the_extra(stand_in):
     line = only_line(stand_in(*DEMO, "--ckpt=demo:step5000.onnx", "--device=cuda"))
-    assert 'libcurand.so.10, so install roboeval with its "cuda" extra' in line
+    assert re.search(r'lacks .*libcurand.*, so install roboeval with its "cuda" extra', line)
 
 
 @needs_gpu_wheel
@@ -206,26 +207,6 @@ def test_a_full_gpu_at_load_is_one_sentence(refused, monkeypatch, fates, kind):
     assert len(message.splitlines()) == 1
 
 
-class WithConstants(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer, self.scale = torch.nn.Linear(2, 2), torch.tensor([2.0, 3.0])
-
-    def forward(self, state):
-        made_here = torch.arange(2, device=state.device)
-        return self.layer(state) * self.scale + made_here
-
-
-def save_graph(kind):
-    module, example = WithConstants().eval(), (torch.zeros(1, 2),)
-    if kind == "pt2":
-        torch.export.save(torch.export.export(module, example), "p.pt2")
-        return Path("p.pt2")
-    graph = torch.jit.script(module) if kind == "script" else torch.jit.trace(module, example)
-    graph.save("p.pt")
-    return Path("p.pt")
-
-
 @pytest.mark.parametrize("kind", ["pt2", "script", "trace"])
 def test_a_graphs_constants_go_to_its_device(kind):
     meta, of_file = torch.device("meta"), "pt2" if kind == "pt2" else "TorchScript"
@@ -301,7 +282,7 @@ def test_the_callers_pending_cuda_seed_is_left_alone(policy):
 def drawn_on(stand_in, draw, before="", **variables):
     script = f"""from roboeval.sim.loading import make_env
 from roboeval.sim.mujoco import gl
-from tests.assets.on_stand_in import list_gpus_in_egl
+from on_stand_in import list_gpus_in_egl
 gl.make_way_for_mesa()
 list_gpus_in_egl([2, 0, 1])
 {before}

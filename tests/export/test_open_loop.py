@@ -125,14 +125,6 @@ def test_a_quantised_file_passes_only_a_looser_tolerance(cli, shared):
     assert parity(cli, *flags, "--atol=0.3", a=source)["passed"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("file", ["demo:step83124.safetensors", "demo:step83124.onnx"])
-def test_cpu_against_cuda_records_tf32(cli, file):
-    found = parity(cli, "--device-b=cuda", "--atol=0.02", a=file, b=file)
-    assert found["passed"]
-    assert any("tf32" in key for key in found["b"]["details"])
-
-
 def test_the_same_weights_under_another_spec_fail(cli):
     spec = {"inputs": {"obs": {"state": "count"}}}
     other = {"inputs": {"obs": {"state": "count", "scale": 2}}, "action": {"clip": [0, 1]}}

@@ -40,15 +40,15 @@ def follow_cuda() -> None:
 def _open_display(as_usual: Callable[..., Any], **arguments: Any) -> Any:
     if "MUJOCO_EGL_DEVICE_ID" in os.environ:
         return as_usual(**arguments)
-    if display := _own_display():
+    if display := own_display():
         return display
     if arguments:  # robosuite would take CUDA_VISIBLE_DEVICES for a place in EGL's list.
         return getattr(sys.modules["mujoco.egl"], _OPENER)()
     return as_usual()
 
 
-def _own_display() -> Any:
-    """None if this process sees no GPU, or if EGL doesn't, as in many containers."""
+def own_display() -> Any:
+    """The display of this process's first GPU. None if it has none, or EGL doesn't list that."""
     from mujoco.egl import egl_ext as egl
     from OpenGL.error import GLError
 
