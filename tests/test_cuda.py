@@ -279,6 +279,20 @@ def test_the_callers_pending_cuda_seed_is_left_alone(policy):
     assert torch.cuda._lazy_seed_tracker.get_calls() == pending
 
 
+@pytest.mark.skipif(not util.find_spec("ray"), reason="needs the ray extra")
+def test_a_ray_worker_that_reserved_no_gpu_sees_none(stand_in):
+    script = """from roboeval import cuda
+from roboeval.engine.workers.ray import _Node, ray
+import os
+for reserved in ([1], []):
+    ray.get_gpu_ids = lambda: reserved
+    _Node({})
+    print(repr(os.environ["CUDA_VISIBLE_DEVICES"]))
+print(cuda.gpu_count())"""
+    result = stand_in("-c", script, gpus=2, CUDA_VISIBLE_DEVICES="1")
+    assert result.stdout.split() == ["'1'", "''", "0"], result.stderr
+
+
 def drawn_on(stand_in, draw, before="", **variables):
     script = f"""from roboeval.sim.loading import make_env
 from roboeval.sim.mujoco import gl
