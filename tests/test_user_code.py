@@ -148,8 +148,16 @@ def test_a_folder_that_the_task_adds_to_the_path_is_followed(project):
 
 
 def test_workers_refuse_code_that_was_edited_after_the_run_began(cli, project):
-    write({"runs/x/near.py": TASK + EDITS_ON_CLOSE})
-    result = cli("rollout", "--ckpt=step7", "--workers=2")
+    edits_and_dies = (
+        "    def reward(self):\n"
+        "        import os\n"
+        "        if os.path.exists('r'):\n"
+        "            print('EDITED = True', file=open('runs/x/limits.py', 'w'), flush=True)\n"
+        "            os._exit(1)\n"
+        "        return 0"
+    )
+    write({"runs/x/near.py": TASK + edits_and_dies})
+    result = cli("rollout", "--ckpt=step7", "--episode-timeout=60", "--out=r")
     assert result.code == 1
     assert "limits.py has changed since the run began" in result.err
 

@@ -156,7 +156,12 @@ def test_a_signal_at_a_random_moment_loses_nothing(seeker, how, workers):
     chance = random.Random(f"{how} {workers}")
     with open("log", "w") as log:
         process = psutil.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
+            command,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            start_new_session=True,
+            # A shell's background jobs ignore it.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     moment = Path(f"r/ep{chance.randrange(1, 7):02d}")
     wait_until(moment.exists)

@@ -132,7 +132,13 @@ def test_a_field_of_the_spec_bears_on_the_choice_if_it_bears_on_scores(new, name
     )
 
 
-@pytest.mark.parametrize("name", sorted(RolloutConfig.model_fields.keys() - {"policy", "backend"}))
+def test_a_reduced_precision_takes_the_weights(new):
+    assert chosen(precision="bf16") == "torch"
+
+
+@pytest.mark.parametrize(
+    "name", sorted(RolloutConfig.model_fields.keys() - {"policy", "backend", "precision"})
+)
 def test_an_option_that_a_run_applies_around_the_model_leaves_the_export(new, name):
     config = make_request("step1", None, {"env": COUNTER}).config.model_copy(update={name: 2})
     assert file_to_run(find_checkpoint("step1"), config).backend == "onnx"

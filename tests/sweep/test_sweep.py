@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from roboeval import compare, load_run
 from roboeval.analysis.statistics import survivors
 from roboeval.engine import preflight
+from roboeval.engine.workers.processes import Workers
 from roboeval.policy.checkpoint import DEMO_FOLDER
 from roboeval.sweep import grid, watch
 from roboeval.sweep.race import round_ends
@@ -261,7 +262,7 @@ def test_a_race_names_no_winner_over_a_checkpoint_that_was_deleted(cli, training
         if len(calls) == 3:
             (training_run / "step2.onnx").unlink()
 
-    before_each_call(monkeypatch, grid, "prepare", delete_the_better)
+    before_each_call(monkeypatch, Workers, "prepare", delete_the_better)
     result = cli("sweep", training_run, "--race", "--episodes=100")
     assert result.code == 1
     assert "step1 remains" in result.out
@@ -280,7 +281,7 @@ def watching(cli, training_run, monkeypatch):
     [
         (watch, "checkpoints_under", 2),
         (grid, "make_request", 1),
-        (grid, "prepare", 1),
+        (Workers, "prepare", 1),
         (preflight, "open_policy", 1),
     ],
 )
@@ -347,9 +348,9 @@ def test_a_race_loads_a_policy_once_a_round_and_once_in_all_when_repeated(
 ):
     write_onnx("runs/x/step1.onnx", ECHO, SEEK_GOAL)
     command = ["sweep", training_run, "--race", "--round-size=1", "--episodes=18", "--max-steps=2"]
-    calls = count_calls(monkeypatch, grid, "prepare")
+    calls = count_calls(monkeypatch, Workers, "prepare")
     first = cli(*command)
-    assert [each[0].config.episodes for each in calls[::2]] == [*range(1, 9), 10, 12, 15, 18]
+    assert [each[1].config.episodes for each in calls[::2]] == [*range(1, 9), 10, 12, 15, 18]
     calls.clear()
     assert cli(*command).out == first.out
     assert len(calls) == 2
