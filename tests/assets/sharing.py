@@ -78,10 +78,10 @@ class Reach(gymnasium.Env):
 class Together(Slider):
     """Waits until three episodes have begun."""
 
-    def reset(self, seed):
+    def step(self, action):
         while Path("r").exists() and len(list(Path("r").glob("ep*"))) < 3:
             time.sleep(0.01)
-        return super().reset(seed)
+        return super().step(action)
 
 
 class WithoutTorch(Slider):

@@ -41,7 +41,7 @@ class Accelerator:
 
     def predict(self, inputs: dict) -> np.ndarray:
         rows, started = len(inputs["qpos"]), time.monotonic()
-        if os.path.exists("run"):  # Past the warm-up.
+        if os.path.exists("begun"):
             if not self._instant:
                 time.sleep(CALL_S + ROW_S * rows)
             with open("calls", "a") as file:
@@ -56,10 +56,14 @@ class Together(DemoTransfer):
         super().__init__()
         self._count = count
 
-    def reset(self, seed: int) -> StepResult:
-        while os.path.exists("run") and len(list(Path("run").glob("ep*"))) < self._count:
-            time.sleep(0.05)
-        return super().reset(seed)
+    def step(self, action: np.ndarray) -> StepResult:
+        while self._count and os.path.exists("run"):
+            if len(list(Path("run").glob("ep*"))) < self._count:
+                time.sleep(0.05)
+            else:
+                Path("begun").touch()
+                self._count = 0
+        return super().step(action)
 
 
 def rows_a_second(size: tuple[int, int] | None, steps: int, shared: bool) -> tuple[float, float]:
