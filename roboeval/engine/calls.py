@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import queue
+import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -18,8 +21,11 @@ from roboeval.engine.episode import Reply
 from roboeval.errors import Relayed, is_out_of_memory
 from roboeval.policy.base import Arrays, Call, Model, ModelInfo
 
-_GAP, _LINGER = 0.1, 0.25
-"""The longest that a batch waits for its next row, and for all, as shares of the last call."""
+_RECENT_CALLS = 32
+_PROMPT_SHARE = 0.75
+"""The share of the simulators that sets the pace. The slowest have no say."""
+_LATENESS = 1.5
+"""A batch stops waiting for simulators once they take this many times as long as usual."""
 
 
 class OwnModel:
@@ -126,15 +132,48 @@ class _Waiting(NamedTuple):
     since: float
 
 
+class Pace:
+    """How long a shared model should wait for the simulators that it has just answered.
+
+    Going ahead without them splits the simulators into two groups that take turns, so each round
+    pays a call's fixed cost twice. That is most of a call on a GPU, and little on a CPU. So it
+    waits only if recent calls show that all of them would be back in less than that time.
+    """
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[int, float]] = deque(maxlen=_RECENT_CALLS)
+        self._back_s_a_row: deque[float] = deque(maxlen=_RECENT_CALLS)
+        self._fixed_s = math.inf
+
+    def note(self, rows: int, call_s: float, back_s: Sequence[float]) -> None:
+        """Learn from a call. `back_s` is how long after the one before it each new row came."""
+        self._calls.append((rows, call_s))
+        sizes, seconds = zip(*self._calls, strict=True)
+        if len(set(sizes)) > 1:
+            self._fixed_s = statistics.linear_regression(sizes, seconds).intercept
+        self._fixed_s = min(self._fixed_s, statistics.median(seconds))
+        if count := math.ceil(_PROMPT_SHARE * len(back_s)):
+            self._back_s_a_row += [sorted(back_s)[count - 1] / count] * count
+
+    def wait_s(self, simulators: int) -> float:
+        """The longest wait after a call, with so many simulators in it or waiting for the next."""
+        row_s = statistics.median(self._back_s_a_row or [math.inf])
+        if simulators * row_s >= self._fixed_s:
+            return 0
+        return min(_LATENESS * simulators * row_s, self._fixed_s)
+
+
 class Batcher:
     """The queue in front of a shared model. Any thread may `ask`, and one thread runs `serve`."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+        self._arrivals: list[float] = []
 
     def ask(self, inputs: Arrays) -> Reply | Relayed:
         """Wait for the answer to one episode's inputs, each [1, ...]."""
         waiting = _Waiting(inputs, Future(), time.perf_counter())
+        self._arrivals.append(waiting.since)
         self._queue.put(waiting)
         return waiting.answer.result()
 
@@ -147,36 +186,32 @@ class Batcher:
         Args:
             timeout_s: A call that takes longer ends the process, as no episode could go on.
         """
-        calls, rows, busy_s, waited_s, begun = 0, 0, 0.0, 0.0, None
-        expected, call_s = 1, 0.0
-        while batch := self._next_batch(model.batch_size, expected, call_s):
-            started = time.perf_counter()
+        calls, rows, busy_s, waited_s = 0, 0, 0.0, 0.0
+        begun = ended = deadline = 0.0
+        expected, pace = 0, Pace()
+        while batch := self._next_batch(model.batch_size, expected, deadline):
+            size, started, last_ended = len(batch), time.perf_counter(), ended
             with _exiting_after(timeout_s):
                 replies = model.answer([each.inputs for each in batch])
-            call_s, expected = time.perf_counter() - started, len(batch) + self._queue.qsize()
+            ended = time.perf_counter()
+            arrivals, self._arrivals = self._arrivals, []
+            pace.note(size, ended - started, [at - last_ended for at in arrivals])
+            expected = size + self._queue.qsize()
+            deadline = ended + pace.wait_s(expected)
             for each, reply in zip(batch, replies, strict=True):
-                each.answer.set_result(_to_send(reply, alone=len(batch) == 1))
-            calls, rows, busy_s, begun = (
-                calls + 1,
-                rows + len(batch),
-                busy_s + call_s,
-                begun or started,
-            )
+                each.answer.set_result(_to_send(reply, alone=size == 1))
+            calls, rows, begun = calls + 1, rows + size, begun or started
+            busy_s += ended - started
             waited_s += sum(started - each.since for each in batch)
-        return Served(calls, rows, busy_s, waited_s, time.perf_counter() - begun if begun else 0)
+        return Served(calls, rows, busy_s, waited_s, ended - begun)
 
-    def _next_batch(self, most: int, expected: int, call_s: float) -> list[_Waiting]:
-        """Empty once it is stopped.
-
-        Simulators that were just answered are often back within moments. Going ahead without them
-        would split the simulators into two groups that take turns, and nearly halve a GPU's rate.
-        So it waits for them while they keep coming, but never for a slow one.
-        """
-        batch, deadline = [self._queue.get()], time.perf_counter() + _LINGER * call_s
+    def _next_batch(self, most: int, expected: int, deadline: float) -> list[_Waiting]:
+        """All that is waiting, after a wait for `expected` rows. Empty once it is stopped."""
+        batch = [self._queue.get()]
         with suppress(queue.Empty):
             while batch[-1] is not None and len(batch) < most:
-                wait_s = min(_GAP * call_s, deadline - time.perf_counter())
-                batch.append(self._queue.get(len(batch) < expected, max(wait_s, 0)))
+                wait_s = max(deadline - time.perf_counter(), 0)
+                batch.append(self._queue.get(len(batch) < expected, wait_s))
         return [] if batch[-1] is None else [each for each in batch if each]
 
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from roboeval import PolicySpec, RoboevalError, RolloutConfig, cuda, load_run, rollout
 from roboeval.config.suite import Task
 from roboeval.engine import environments
-from roboeval.engine.calls import Batcher, OwnModel
+from roboeval.engine.calls import Batcher, OwnModel, Pace
 from roboeval.engine.request import make_request
 from roboeval.engine.workers import resources
 from roboeval.engine.workers.processes import Workers
@@ -313,3 +313,20 @@ def test_each_worker_sees_one_of_the_visible_gpus(monkeypatch):
     seen = [cuda.gpu_variables(number, "auto")["CUDA_VISIBLE_DEVICES"] for number in range(3)]
     assert seen == ["5", "3", "5"]
     assert "CUDA_VISIBLE_DEVICES" not in cuda.gpu_variables(0, "cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "back_s", "wait_s"),
+    [
+        (0.06, [0.001 * row for row in range(1, 17)], 0.024),
+        (0.06, [0.001 * row for row in range(1, 16)] + [5], 0.024),
+        (0.06, [0.01 * row for row in range(1, 17)], 0),
+        (0, [0.001 * row for row in range(1, 17)], 0),
+    ],
+    ids=["quick simulators", "one slow one", "slow simulators", "a model on a CPU"],
+)
+def test_a_batch_waits_only_for_simulators_that_save_it_time(fixed_s, back_s, wait_s):
+    pace = Pace()
+    for rows in (1, 15, 16):
+        pace.note(rows, fixed_s + 0.002 * rows, back_s)
+    assert pace.wait_s(simulators=16) == pytest.approx(wait_s)

@@ -25,7 +25,7 @@ from tools.benchmarks.measure import ROLLOUT, ROOT, measure
 
 SIMULATORS, ACTION_STEPS = 16, 8
 CALL_S, ROW_S = 0.060, 0.002
-FRAME_SIZES = {"state alone": None, "a 320x240 frame": (320, 240)}
+FRAME_SIZES = {"state alone": None, "a 320x240 frame": (320, 240), "800x600": (800, 600)}
 
 
 class Accelerator:
@@ -41,9 +41,9 @@ class Accelerator:
 
     def predict(self, inputs: dict) -> np.ndarray:
         rows, started = len(inputs["qpos"]), time.monotonic()
+        if not self._instant:
+            time.sleep(CALL_S + ROW_S * rows)
         if os.path.exists("begun"):
-            if not self._instant:
-                time.sleep(CALL_S + ROW_S * rows)
             with open("calls", "a") as file:
                 print(started, time.monotonic(), rows, file=file)
         return np.tile(HOME, (rows, ACTION_STEPS, 1))
@@ -83,14 +83,26 @@ def rows_a_second(size: tuple[int, int] | None, steps: int, shared: bool) -> tup
     return rows.sum() / (ended.max() - started.min()), rows.mean()
 
 
+def best_schedule(by_cores: float) -> float:
+    """The most rows a second, given that a simulator can't step while its own call runs.
+
+    Either all step and then share one call, or two groups take turns, at two calls a round.
+    """
+    stepping_s, rows_s = SIMULATORS / by_cores, ROW_S * SIMULATORS
+    return SIMULATORS / min(stepping_s + CALL_S + rows_s, max(stepping_s, 2 * CALL_S + rows_s))
+
+
 def throughput(steps: int) -> None:
     by_model, table = SIMULATORS / (CALL_S + ROW_S * SIMULATORS), []
     for name, size in FRAME_SIZES.items():
         by_cores, _ = rows_a_second(size, steps, shared=False)
         rate, batch = rows_a_second(size, steps, shared=True)
-        table.append([name, by_model, by_cores, rate, rate / min(by_model, by_cores), batch])
-    headers = ["a simulation", "the model allows", "the cores allow", "rows/s", "share", "batch"]
-    print(tabulate(table, headers, "github", floatfmt=("", ".0f", ".0f", ".0f", ".0%", ".1f")))
+        both = best_schedule(by_cores)
+        shares = rate / both, rate / min(by_model, by_cores)
+        table.append([name, by_model, by_cores, both, rate, batch, *shares])
+    headers = ["a simulation, rows/s", "model alone", "cores alone", "both", "roboeval", "batch"]
+    headers += ["of both", "of the slower alone"]
+    print(tabulate(table, headers, "github", floatfmt=("", *[".0f"] * 4, ".1f", ".0%", ".0%")))
 
 
 def memory() -> None:

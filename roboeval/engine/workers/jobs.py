@@ -21,7 +21,7 @@ from roboeval.engine.repeatability import Opening
 from roboeval.engine.request import Request
 from roboeval.engine.videos import Replayer
 from roboeval.engine.warm_up import warm_up_again
-from roboeval.engine.workers.resources import capped
+from roboeval.engine.workers.resources import capped, giving_way
 from roboeval.errors import CheckpointError, ConfigError, RoboevalError
 from roboeval.policy.base import Model, ModelInfo
 from roboeval.policy.checkpoint import Checkpoint
@@ -163,6 +163,7 @@ class JobRunner:
         model: Model | SharedModel
         if line:
             model = SharedModel(self._held.enter_context(closing(line)))
+            self._held.enter_context(giving_way())
             load_function.cache_clear()
         else:
             model = self._planned_model(plan)

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import loky
 
@@ -98,6 +98,17 @@ def library_threads(threads: int) -> dict[str, int]:
     """How many threads llvmpipe and OpenCV really get under a cap."""
     renderer = thread_caps(threads)[_RENDERER_THREADS]
     return {"llvmpipe": max(int(renderer), 1) if renderer.isdigit() else threads, "opencv": threads}
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """On Linux, don't take a core from a running process on waking, such as from a shared model."""
+    with ExitStack() as undo:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # Some sandboxes have no such call.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextmanager
