@@ -85,8 +85,7 @@ def export(
     out = Path(os.path.abspath(out))
     if out.suffix != ".onnx":
         raise ConfigError(f"The file's name must end in .onnx, unlike {out}.")
-    if os.path.lexists(out):
-        raise ConfigError(f"{out} already exists. Remove it, or choose another name.")
+    _check_new(out)
     if criteria.margin is not None and not check:
         raise ConfigError("--margin is part of the parity check. Drop it, or --no-parity.")
     nearest = next(folder for folder in out.parents if folder.exists())
@@ -114,11 +113,17 @@ def export(
             reduction = write_reduced(reference, full, draft, goal, request.config)
             written = reduction.passed
         if written:
+            _check_new(out)  # A proof can take hours.
             out.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(out)
     return Export(
         path=str(out), written=written, left_to_spec=steps, parity=parity, reduction=reduction
     )
+
+
+def _check_new(out: Path) -> None:
+    if os.path.lexists(out):
+        raise ConfigError(f"{out} already exists. Remove it, or choose another name.")
 
 
 def _copy_onnx(reference: ReferenceModel, out: Path) -> list[str]:

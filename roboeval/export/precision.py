@@ -21,8 +21,11 @@ from roboeval.analysis.comparison import check_margin
 from roboeval.analysis.matching import match
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
+from roboeval.cuda import report_no_cuda, why_unusable
+from roboeval.engine.preflight import check_code
 from roboeval.engine.request import Request
 from roboeval.errors import (
+    CheckpointError,
     ConfigError,
     ExportError,
     RoboevalError,
@@ -35,6 +38,7 @@ from roboeval.export.proof import Looks, Scores, plan_looks, prove
 from roboeval.export.recipes import MOST_RECIPES, Recipe, recipes_for
 from roboeval.export.reference import ReferenceModel, alone, open_reference, record_calls, row_count
 from roboeval.policy.base import Arrays, BatchAxes, Call, Model
+from roboeval.policy.formats.onnx import built_for_cuda
 from roboeval.policy.loading import open_policy
 from roboeval.policy.recipe import NOISE_PREFIX, PRECISION_KEY, SOURCE_HASH_KEY
 from roboeval.store.files import Record
@@ -109,6 +113,10 @@ def goal_of(
         raise ConfigError(f"An export's --precision is fp32, int8 or fp16, not '{precision}'.")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", device := device or "cpu"):
         raise ConfigError(f"'{device}' isn't a device for a proof. Use cpu, cuda or cuda:N.")
+    if device != "cpu":  # Nothing else needs the GPU until the export and calibration are done.
+        index = int(device.partition(":")[2] or 0)
+        if problem := why_unusable("ONNX Runtime", built_for_cuda(), index):
+            report_no_cuda(device, problem)
     if not check:
         if margin is not None:
             raise ConfigError("--margin is part of the parity check. Drop it, or --no-parity.")
@@ -172,7 +180,7 @@ def write_reduced(
         log.info("putting %s in %s", recipe.name, goal.precision)
         attempt = _made(recipe, metadata | {PRECISION_KEY: goal.precision}, requests, spec, calls)
         if looks and not attempt.failure:
-            episodes = _Episodes(sides, noise, first, looks.margin)
+            episodes = _Episodes(original, sides, noise, first, looks.margin)
             attempt = attempt.model_copy(update=episodes.put_to_proof(looks))
             first = episodes.next_round
         attempts.append(attempt)
@@ -296,12 +304,13 @@ class _Episodes:
 
     def __init__(
         self,
+        original: ReferenceModel,
         requests: tuple[Request, Request],
         noise: Mapping[str, tuple[int, ...]],
         first: int,
         margin: float,
     ) -> None:
-        self._requests, self._noise = requests, noise
+        self._original, self._requests, self._noise = original, requests, noise
         self._first, self.next_round, self._margin = first, first, margin
         self._runs: dict[int, Run] = {}
 
@@ -328,11 +337,13 @@ class _Episodes:
         rounds = range(self.next_round, self._first + episodes)
         self.next_round = rounds.stop
         a = self._extended(0, rounds)
+        self._check_unchanged(a)
         self._check_worth_keeping(a)
         try:
             b = self._extended(1, rounds)
         except RoboevalError as error:
             raise _ReducedFailsError(first_line(error)) from None
+        self._check_unchanged(a)
         of_success = a.success_rate is not None
         if not of_success and b.score.not_ok > a.score.not_ok:  # That would spare it costs.
             raise _ReducedFailsError(f"Its episodes were cut short: {b.score.faults}.")
@@ -360,6 +371,18 @@ class _Episodes:
         earlier = self._runs[side].episodes if side in self._runs else ()
         self._runs[side] = dataclasses.replace(run, episodes=(*earlier, *run.episodes))
         return self._runs[side]
+
+    def _check_unchanged(self, run: Run) -> None:
+        """Each look loads the original and the user's code anew, while training may write on."""
+        original = self._original
+        assert run.manifest
+        assert original.evaluator
+        if set(run.manifest.checkpoint.hashes) != set(original.hashes.values()):
+            raise CheckpointError(
+                f"{original.checkpoint.path} has changed since the export began, so it is no "
+                "longer the model that was reduced. Export a copy of it."
+            )
+        check_code(original.evaluator.plan.code)
 
     def _check_worth_keeping(self, original: Run) -> None:
         """Refuse to go on where even a model that does nothing would be within the margin."""

@@ -1,5 +1,6 @@
 """A task that rounding can fail, and networks that solve it in float32."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,19 @@ class Aim:
 
     def close(self):
         pass
+
+
+class Overwriting(Aim):
+    """Copies one file over another in the episode of a seed, as another program might."""
+
+    def __init__(self, seed, source, target):
+        super().__init__()
+        self.at, self.files = seed, (source, target)
+
+    def reset(self, seed, start=None):
+        super().reset(seed, start)
+        if seed == self.at:
+            shutil.copy(*self.files)
 
 
 def layer(weight, bias=(0, 0)):

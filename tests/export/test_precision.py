@@ -131,6 +131,41 @@ def test_no_file_is_written_if_every_recipe_loses(export):
     assert not [*Path().glob("q*"), *Path().glob(".exporting*")]
 
 
+def overwriting(seed, source, target, **config):
+    """The flags of an export during which a file is overwritten. Seeds up to 7 calibrate."""
+    kwargs = {"seed": seed, "source": source, "target": target}
+    config = write_yaml("c.yaml", env=f"{AIM[:-3]}Overwriting", env_kwargs=kwargs, **config)
+    flags = "--precision=int8", "--margin=30", "--config", config
+    return "export", "--ckpt=p.onnx", "--out=q.onnx", *flags
+
+
+def test_a_source_that_training_overwrites_is_not_taken_for_the_original(cli):
+    write_policy()
+    graph = """(float[N, 2] goal) => (float[N, 2] actions)
+        <float[2] by = {1, 0.6}> { actions = Mul(goal, by) }"""
+    write_onnx("worse.onnx", graph, SPEC)
+    result = cli(*overwriting(7, "worse.onnx", "p.onnx"))
+    assert "p.onnx has changed since the export began" in result.err
+    assert not Path("q.onnx").exists()
+
+
+def test_code_that_is_edited_between_the_runs_ends_the_proof(cli):
+    write_policy()
+    for name, factor in (("t.py", 1), ("edited.py", 0.99)):
+        Path(name).write_text(f"def scaled(goal):\n    return {factor} * goal\n")
+    policy = {"inputs": {"goal": {"state": "goal", "transform": "t.py:scaled"}}}
+    result = cli(*overwriting(7, "edited.py", "t.py", policy=policy))
+    assert "t.py has changed" in result.err
+    assert not Path("q.onnx").exists()
+
+
+def test_a_file_that_appears_during_the_proof_is_kept(cli):
+    write_policy()
+    Path("mine").write_text("mine")
+    assert "already exists" in cli(*overwriting(9, "mine", "q.onnx")).err
+    assert Path("q.onnx").read_bytes() == b"mine"
+
+
 def test_where_the_original_never_succeeds_only_no_parity_gives_a_file(export):
     write_policy()
     refused = export(tolerance=0)
@@ -222,6 +257,7 @@ def test_a_file_named_for_its_precision_is_a_checkpoint_of_its_own(name):
         (["--precision=int8", "--margin=5", "--no-parity"], "Drop it, or --no-parity"),
         (["--precision=int8", "--episodes=10", "--env", AIM], "takes at least"),
         (["--precision=int8", "--device=gpu"], "isn't a device"),
+        (["--precision=int8", "--device=cuda:99"], "--device cuda:99 can't use CUDA"),
         (["--workers=2"], "are for --precision"),
     ],
 )
