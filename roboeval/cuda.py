@@ -146,9 +146,11 @@ def _architecture(capability: tuple[int, ...]) -> str:
 def is_full_gpu(error: BaseException | None) -> bool:
     """Whether an error, or one that led to it, is a library's report that a GPU has no room."""
     while error:
-        names_gpu = re.search(r"(?i)cuda|mps|bfc_?arena", str(error))
-        if names_gpu and is_out_of_memory(error) and not isinstance(error, RoboevalError):
-            return True
+        if is_out_of_memory(error) and not isinstance(error, RoboevalError):
+            if re.search(r"(?i)cuda|cublas|cudnn|\bmps\b", str(error)):
+                return True
+            if re.search(r"(?i)bfc_?arena", str(error)) and gpus():  # The CPU has an arena too.
+                return True
         error = error.__cause__ or error.__context__
     return False
 

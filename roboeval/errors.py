@@ -144,8 +144,8 @@ class Relayed(NamedTuple):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a model call failed for lack of memory, in Python, torch or ONNX Runtime."""
-    said = re.search(r"(?i)out ?of ?memory|(failed to|can't) allocate|bad_alloc", repr(error))
-    return isinstance(error, MemoryError) or bool(said)
+    words = r"(?i)out ?of ?memory|(failed to|can't) allocate|bad_alloc|alloc(ation)?[ _]failed"
+    return isinstance(error, MemoryError) or bool(re.search(words, repr(error)))
 
 
 def users_traceback(error: BaseException) -> str:

@@ -207,6 +207,35 @@ def test_a_full_gpu_at_load_is_one_sentence(refused, monkeypatch, fates, kind):
     assert len(message.splitlines()) == 1
 
 
+ARENA = "bfc_arena.cc:359 BFCArena::AllocateRawInternal Failed to allocate memory for requested"
+
+
+@pytest.mark.parametrize(
+    ("said", "has_gpu", "is_full"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True, True),
+        ("CUBLAS failure 3: the resource allocation failed ; GPU=0", True, True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True, True),
+        ("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", True, False),
+        ("Failed to allocate the timestamps", True, False),
+        (ARENA, True, True),
+        (ARENA, False, False),
+    ],
+)
+def test_each_librarys_words_for_a_full_gpu(monkeypatch, said, has_gpu, is_full):
+    monkeypatch.setattr(cuda, "gpus", lambda: [cuda.Gpu("Card", (8, 6), b"")] * has_gpu)
+    assert cuda.is_full_gpu(RuntimeError(said)) == is_full
+
+
+def test_a_full_gpu_is_not_taken_for_one_that_lacks_bf16(refused, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", fail)
+    message = refused("rollout", "--ckpt=demo:step5000.safetensors", "--precision=bf16")
+    assert message.startswith("error: The GPU ran out of memory")
+
+
 @pytest.mark.parametrize("kind", ["pt2", "script", "trace"])
 def test_a_graphs_constants_go_to_its_device(kind):
     meta, of_file = torch.device("meta"), "pt2" if kind == "pt2" else "TorchScript"

@@ -209,9 +209,13 @@ def _autocast_type(
         )
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     one = torch.ones(1, 1, device=device, dtype=torch.float32)
-    with suppress(RuntimeError), torch.autocast(device.type, dtype):
-        if (one @ one).dtype == dtype:
-            return dtype
+    try:
+        with torch.autocast(device.type, dtype):
+            if (one @ one).dtype == dtype:
+                return dtype
+    except RuntimeError as error:
+        if is_full_gpu(error):  # The first product makes room for cuBLAS.
+            raise
     raise ConfigError(
         f"torch {torch.__version__} can't run {precision} on {device}. Choose another --precision."
     )
