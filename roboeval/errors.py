@@ -25,6 +25,10 @@ class CheckpointError(RoboevalError):
     """A checkpoint can't be found, loaded or trusted."""
 
 
+class MissingFileError(ConfigError, CheckpointError):
+    """A file of code or statistics that a config or a checkpoint names isn't there."""
+
+
 class NoFactoryError(CheckpointError):
     """A checkpoint holds weights, and nothing says which model they are for."""
 

@@ -26,7 +26,15 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from roboeval.errors import ConfigError, RoboevalError, UserCodeError, first_line, listed, suggest
+from roboeval.errors import (
+    ConfigError,
+    MissingFileError,
+    RoboevalError,
+    UserCodeError,
+    first_line,
+    listed,
+    suggest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -269,7 +277,7 @@ def _run_as(name: str, path: Path, source: bytes) -> None:
 def _prefer_neighbours(code: Path) -> None:
     """Let a file's imports find its own neighbours, not another training run's of the same name."""
     if not code.is_file():
-        raise ConfigError(f"There is no file {code}. Paths in a config start at its folder.")
+        raise MissingFileError(f"There is no file {code}. Paths in a config start at its folder.")
     folder = code.parent
     neighbours = {path.stem for path in folder.iterdir() if path.suffix in ("", ".py")}
     for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:

@@ -77,7 +77,7 @@ class RunFolder:
         ours = self.manifest.provenance
         same_version = ours.packages.get("mujoco") == theirs.packages.get("mujoco")
         if ours.model_hash not in (None, theirs.model_hash) or not same_version:
-            self.warn("The nodes' MuJoCo model or version isn't this machine's.")
+            self.warn("The MuJoCo model or version differs between this run's machines.")
         own = ours.model_dump(include={"command", "git_commit", "code_sha256", "beside_loop"})
         unknown = {} if ours.model_hash else {"model_hash": None}
         self._update(provenance=theirs.model_copy(update=own | unknown))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from roboeval.engine.evaluator import Evaluator
 from roboeval.engine.workers.resources import library_threads, usable_cores
@@ -40,8 +41,7 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
         return on_nodes or hash_as_run(file)
 
     return Provenance(
-        command=[storable(word) for word in sys.argv],
-        git_commit=_git_commit(plan.request.home),
+        **of_command(plan.request.home),
         model_hash=model_hash,
         code_sha256=code_hashes(named, as_run),
         packages=_versions(),
@@ -53,6 +53,11 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
         backend_details=dict(model.details),
         threads=library_threads(plan.simulator_threads) | {model.backend: plan.threads},
     )
+
+
+def of_command(home: Path) -> dict[str, Any]:
+    """The fields of a provenance that only the command's own process knows."""
+    return {"command": [storable(word) for word in sys.argv], "git_commit": _git_commit(home)}
 
 
 def _versions() -> dict[str, str]:

@@ -21,7 +21,14 @@ from roboeval.config.policy import (
     PolicySpec,
 )
 from roboeval.config.rollout import RolloutConfig
-from roboeval.errors import CheckpointError, ConfigError, RoboevalError, first_line, suggest
+from roboeval.errors import (
+    CheckpointError,
+    ConfigError,
+    MissingFileError,
+    RoboevalError,
+    first_line,
+    suggest,
+)
 from roboeval.policy.base import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -162,7 +169,8 @@ def read_statistics(path: Path) -> dict[str, Any]:
     except RoboevalError:
         raise
     except Exception as error:  # A damaged file can raise nearly anything.
-        raise CheckpointError(f"Can't read the statistics {path}: {first_line(error)}") from None
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else CheckpointError
+        raise kind(f"Can't read the statistics {path}: {first_line(error)}") from None
 
 
 def with_numbers(spec: Any, statistics: Mapping[str, Any], origin: str) -> Any:

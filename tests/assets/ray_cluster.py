@@ -1,4 +1,4 @@
-"""Runs two rollouts on a two-node Ray cluster, and ends one node half-way through the second.
+"""Runs rollouts on a two-node Ray cluster, and ends one node half-way through the last.
 
 The test starts this in a network namespace that has nothing but loopback.
 """
@@ -11,12 +11,25 @@ from pathlib import Path
 from ray.cluster_utils import Cluster
 
 import roboeval
+from roboeval.engine import preflight
 
 small = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
 cluster = Cluster(
     initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, **small}
 )
 node = cluster.add_node(num_cpus=1, **small)
+
+
+def plan_here_what_a_node_cannot():
+    options = {"episodes": 1, "max_steps": 5, "no_video": True, "ray": cluster.address}
+    roboeval.rollout("own/policy.py:Policy", out="own-run", **options)
+
+
+def refuse_bad_code():
+    try:
+        roboeval.rollout(sys.argv[1], env="glue/half.py:Missing", ray=cluster.address)
+    except roboeval.RoboevalError as error:
+        print("refused:", error)
 
 
 def share_a_model():
@@ -33,6 +46,9 @@ def lose_the_node():
 
 
 try:
+    plan_here_what_a_node_cannot()
+    preflight.open_policy = None  # From here on, this process may not load a model.
+    refuse_bad_code()
     share_a_model()
     threading.Thread(target=lose_the_node, daemon=True).start()
     roboeval.rollout(sys.argv[1], config="c.yaml", ray=cluster.address, out="out")

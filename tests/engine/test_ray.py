@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from roboeval import load_run, rollout
+from roboeval.store.fingerprint import Fingerprint
 from tests.support import ASSETS, write_yaml
 
 pytest.importorskip("ray", reason="needs the ray extra")
@@ -22,6 +24,16 @@ LOOPBACK_ONLY = [
     'ip link set lo up && exec "$@"',
     "-",
 ]
+NAMES_OTHER_CODE = """
+import numpy as np
+
+class Policy:
+    spec = {{"env": "demo-transfer", "inputs": {{"qpos": {{"state": "qpos"}}}},
+            "action": {{"transform": "{}:half"}}}}
+
+    def reset(self, seed): pass
+    def predict(self, inputs): return np.full((1, 1, 14), 0.5)
+"""
 
 
 @pytest.mark.slow
@@ -42,6 +54,8 @@ def test_losing_a_node_in_mid_run_changes_no_result(seeker):
         video_fps=1,
     )
     local = rollout(seeker, config=config, threads=1)
+    Path("own").mkdir()
+    Path("own/policy.py").write_text(NAMES_OTHER_CODE.format(Path("glue/half.py").resolve()))
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     command = [*LOOPBACK_ONLY, sys.executable, ASSETS / "ray_cluster.py", seeker]
     result = subprocess.run(
@@ -49,11 +63,16 @@ def test_losing_a_node_in_mid_run_changes_no_result(seeker):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert int(result.stdout.split("node ended:")[1].split()[0]) < 20
+    assert f"refused: {Path('glue/half.py').resolve()} " in result.stdout
+    assert np.all(np.load("own-run/ep00/trajectory.npz")["action"] == 0.25)
     shared, remote = load_run("shared"), load_run("out")
     assert shared.episodes == local.episodes[:4]
     assert (shared.manifest.shared_calls.copies, shared.manifest.shared_calls.calls) == (1, 800)
     assert remote.manifest.config["workers"] == 2
     assert remote.episodes == local.episodes
+    assert remote.manifest.checkpoint == local.manifest.checkpoint
+    assert Fingerprint.of(remote.manifest) == Fingerprint.of(local.manifest)
+    assert "/roboeval-" not in (remote.path / "run.json").read_text()
     video = "ep19/rollout_above.mp4"
     assert (remote.path / video).read_bytes() == (local.path / video).read_bytes()
     assert remote.summary.episodes[19].artifact_paths.video == str(remote.path / video)

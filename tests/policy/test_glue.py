@@ -16,6 +16,7 @@ import yaml
 from roboeval import EnvSpec, RoboevalError, load_run, rollout
 from roboeval.engine.preflight import prepare
 from roboeval.engine.request import make_request
+from roboeval.engine.workers import parcels
 from roboeval.engine.workers.jobs import Job, JobRunner
 from roboeval.policy.base import ModelInfo, Port
 from roboeval.policy.fit import guess_inputs
@@ -121,14 +122,14 @@ def test_a_sweep_takes_a_glob_of_weights_and_never_reuses_a_stale_cell(cli):
 
 
 def test_named_weights_travel_to_a_node(tmp_path_factory):
-    from roboeval.engine.workers.ray import pack, unpack
-
     save_weights("runs/x/step1.npy", 0.25)
     with prepare(make_request("policy.py:Constant@runs/x/step1.npy", None, QUICK), 1) as prepared:
-        plan, parcel = prepared.plan, pack(prepared.plan, with_weights=True)
+        plan = prepared.plan
+        parcel = parcels.pack_plan(plan) | parcels.pack_weights(plan.request)
     shutil.rmtree("runs")
     node, runner = tmp_path_factory.mktemp("node"), JobRunner()
-    runner.load(unpack(plan, parcel, node), "episodes", 0, None)
+    parcels.unpack(parcel, node)
+    runner.load(parcels.plan_under(plan, node), "episodes", 0, None)
     runner.do(Job("episodes", tuple(plan.trials()), node))
     runner.close()
     assert np.all(np.load(node / "ep00/trajectory.npz")["action"] == 0.25)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging.handlers
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, chdir, closing, suppress
@@ -22,7 +24,7 @@ from roboeval.engine.request import Request
 from roboeval.engine.videos import Replayer
 from roboeval.engine.warm_up import warm_up_again
 from roboeval.engine.workers.resources import capped, giving_way
-from roboeval.errors import CheckpointError, ConfigError, RoboevalError
+from roboeval.errors import CheckpointError, ConfigError, Relayed, RoboevalError
 from roboeval.policy.base import Model, ModelInfo
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.inputs import load_function, views_of
@@ -73,6 +75,17 @@ class Draft(NamedTuple):
     token: str
 
 
+class Planned(NamedTuple):
+    """What came of a worker's planning.
+
+    Args:
+        messages: The logger's name, the level and the text of all that it logged.
+    """
+
+    outcome: Prepared | Relayed
+    messages: list[tuple[str, int, str]]
+
+
 class LostWorkerError(Exception):
     """The worker's process died, or its machine did."""
 
@@ -82,6 +95,9 @@ class Worker(Protocol):
 
     attempts: int
     """How often to run an episode whose worker is lost."""
+
+    def prepare(self, draft: Draft) -> Future[Any]:
+        """Begin `JobRunner.prepare`, and the process if there is none."""
 
     def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Future[Any]:
         """Begin `JobRunner.load`, and the process if there is none."""
@@ -118,8 +134,22 @@ class JobRunner:
         self._evaluator: Evaluator | None = None
         self._replayer: Replayer | None = None
 
-    def prepare(self, draft: Draft) -> Prepared:
+    def prepare(self, draft: Draft) -> Planned:
         """Make the plan, and keep the model and the environment that were tried for it."""
+        log, handler = logging.getLogger("roboeval"), logging.handlers.BufferingHandler(sys.maxsize)
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        outcome: Prepared | Relayed
+        try:
+            outcome = self._prepare(draft)
+        except BaseException as error:  # The command raises it, as if it had made the plan itself.
+            outcome = Relayed.of(error)
+        log.removeHandler(handler)
+        log.setLevel(logging.ERROR)
+        return Planned(outcome, [(r.name, r.levelno, r.getMessage()) for r in handler.buffer])
+
+    def _prepare(self, draft: Draft) -> Prepared:
         self._begin(draft.token, draft.request.home, draft.threads)
         planning = prepare(draft.request, draft.cores, kept=self._envs, counts=draft.counts)
         prepared = self._held.enter_context(planning)

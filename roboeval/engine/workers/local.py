@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import logging.handlers
+import logging
 import os
 import signal
 import sys
@@ -20,12 +20,10 @@ from loky import ProcessPoolExecutor
 from roboeval.cuda import gpu_variables
 from roboeval.engine.calls import Line
 from roboeval.engine.plan import Plan
-from roboeval.engine.preflight import Prepared
 from roboeval.engine.process import keep_freed_memory, survive_closed_streams
 from roboeval.engine.workers.jobs import Draft, Job, JobRunner, Kind, LostWorkerError
 from roboeval.engine.workers.resources import thread_caps
 from roboeval.engine.workers.sockets import SocketLine
-from roboeval.errors import Relayed
 
 _PR_SET_PDEATHSIG = 1
 _NEVER_RESTARTED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
@@ -47,8 +45,7 @@ class LocalWorker:
         self._executor: ProcessPoolExecutor | None = None
 
     def prepare(self, draft: Draft) -> Future[Any]:
-        """Begin `JobRunner.prepare`. It answers with what it logged, and its result or error."""
-        return self._submit(_prepare, draft)
+        return self._submit(_call, JobRunner.prepare, draft)
 
     def preload(self, draft: Draft, with_model: bool, task: int | None) -> None:
         """Begin `JobRunner.preload`. Its next call waits for that."""
@@ -120,21 +117,6 @@ def _call(method: Callable[..., Any], *arguments: Any) -> Any:
 def _share(plan: Plan) -> SocketLine:
     info = _runner.share(plan)
     return SocketLine.to(_runner.batcher, info)
-
-
-def _prepare(draft: Draft) -> tuple[list[tuple[str, int, str]], Prepared | Relayed]:
-    log, handler = logging.getLogger("roboeval"), logging.handlers.BufferingHandler(sys.maxsize)
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    outcome: Prepared | Relayed
-    try:
-        outcome = _runner.prepare(draft)
-    except BaseException as error:  # The command raises it, as if it had made the plan itself.
-        outcome = Relayed.of(error)
-    log.removeHandler(handler)
-    log.setLevel(logging.ERROR)
-    return [(each.name, each.levelno, each.getMessage()) for each in handler.buffer], outcome
 
 
 def _start(parent: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +14,13 @@ from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.environments import Environments, leaving_as_found
 from roboeval.engine.plan import Counts, Plan
 from roboeval.engine.preflight import Prepared, check_request, prepare
+from roboeval.engine.provenance import of_command
 from roboeval.engine.request import Request
 from roboeval.engine.workers.jobs import Draft, Worker
 from roboeval.engine.workers.local import LocalWorker
 from roboeval.engine.workers.pool import WorkerPool, loaded_answer
 from roboeval.engine.workers.resources import counts_for, usable_cores
-from roboeval.errors import Relayed, storable
+from roboeval.errors import MissingFileError, Relayed
 from roboeval.store.manifest import Provenance, SharedCalls
 
 
@@ -44,8 +44,15 @@ class Workers:
         check_request(request)
         cores = self._cores(config)
         counts = counts_for(config, cores, len(request.episode_indices))
-        if counts.in_workers and not config.ray:
-            yield self._prepare_in_worker(request, cores, counts)
+        prepared = None
+        try:
+            if counts.in_workers:
+                prepared = self._prepare_in_worker(request, cores, counts)
+        except MissingFileError:
+            if not config.ray:  # A node lacks the files that only the checkpoint itself names.
+                raise
+        if prepared:
+            yield prepared
         else:
             with prepare(request, cores, kept=self._envs) as prepared:
                 yield prepared
@@ -112,8 +119,9 @@ class Workers:
         """The first worker makes the plan, while the others load what they are likely to need."""
         started = time.perf_counter()
         self._start(request.config, counts)
-        needed = self._workers[: counts.copies + counts.workers]
-        planner, *others = (each for each in needed if isinstance(each, LocalWorker))
+        planner, *rest = self._workers[: counts.copies + counts.workers]
+        # On a cluster, the others might take the place that the planner is waiting for.
+        others = [each for each in rest if isinstance(each, LocalWorker)]
         draft = Draft(request, cores, counts, counts.threads, secrets.token_hex())
         planning = planner.prepare(draft)
         if request.config.latency_ms == "measured":  # Their loading would slow the timed calls.
@@ -125,16 +133,15 @@ class Workers:
                 with_model=task < 0 or not counts.copies,
                 task=None if task < 0 else task,
             )
-        messages, prepared = loaded_answer(planner, planning, again=lambda: planner.prepare(draft))
+        prepared, messages = loaded_answer(planner, planning, again=lambda: planner.prepare(draft))
         for name, level, text in messages:
             logging.getLogger(name).log(level, "%s", text)
         if isinstance(prepared, Relayed):
             raise prepared.error()
         assert isinstance(prepared, Prepared)
-        command = [storable(word) for word in sys.argv]
         setup = time.perf_counter() - started - prepared.seconds["warm_up"]
         return prepared._replace(
             plan=dataclasses.replace(prepared.plan, request=request),
-            provenance=prepared.provenance.model_copy(update={"command": command}),
+            provenance=prepared.provenance.model_copy(update=of_command(request.home)),
             seconds={**prepared.seconds, "setup": setup},
         )

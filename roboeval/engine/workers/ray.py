@@ -8,28 +8,26 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from roboeval.config.policy import PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.calls import Line, Served
 from roboeval.engine.episode import Reply
 from roboeval.engine.plan import Plan
-from roboeval.engine.preflight import check_code
 from roboeval.engine.process import keep_freed_memory
-from roboeval.engine.workers.jobs import Job, JobRunner, Kind, LostWorkerError
+from roboeval.engine.request import Request
+from roboeval.engine.workers import parcels
+from roboeval.engine.workers.jobs import Draft, Job, JobRunner, Kind, LostWorkerError, Planned
+from roboeval.engine.workers.parcels import Parcel
 from roboeval.engine.workers.resources import thread_caps
 from roboeval.errors import ConfigError, ModelLostError, Relayed, first_line
 from roboeval.policy.base import Arrays, ModelInfo
-from roboeval.policy.checkpoint import Checkpoint
-from roboeval.policy.named_weights import WithWeights
 from roboeval.store import layout
 from roboeval.store.files import atomic
-from roboeval.user_code import file_in, names_a_file
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:
@@ -37,16 +35,9 @@ try:
 except ImportError:
     raise ConfigError('--ray needs roboeval\'s "ray" extra, here and on every node.') from None
 
-MAX_CODE_BYTES = 200_000_000
 _MOST_WAITING_CALLS = 256
 """Each takes a thread of the model's actor. More wait in Ray's own queue."""
-_CODE_AND_ASSETS = (
-    *(".py", ".xml", ".mjcf", ".urdf", ".stl", ".obj", ".msh", ".skn", ".png", ".ktx"),
-    *(".yaml", ".yml", ".json"),
-)
 
-Parcel = dict[str, bytes]
-"""The files that a plan needs, by path relative to the root of the file system."""
 Folders = dict[int, dict[str, bytes]]
 """The files of some episodes, by index and name."""
 
@@ -124,20 +115,26 @@ class RayWorker:
 
     def __init__(self, sibling: Any) -> None:
         self._actor: Any = None
-        self._parcels: dict[tuple[str, bool], Any] = sibling._parcels if sibling else {}
+        self._parcels: dict[tuple[str, str], Any] = sibling._parcels if sibling else {}
+        self._weights_of: str | None = None
         self._folder = Path()
+
+    def prepare(self, draft: Draft) -> Future[Any]:
+        request = draft.request
+        self._start(request.config, draft.threads, shared=bool(draft.counts.copies))
+        weights = self._weights(request, draft.token)
+        return self._actor.prepare.remote(draft, parcels.pack_request(request), weights).future()  # type: ignore[no-any-return]
 
     def load(self, plan: Plan, kind: Kind, task: int, line: Line | None) -> Future[Any]:
         own_model = not plan.counts.copies
-        gpus = plan.config.gpus_per_worker if own_model else 0
-        self._start(plan.simulator_threads, num_gpus=gpus)
-        parcel = self._parcel(plan, with_weights=own_model)
-        return self._actor.load.remote(plan, parcel, kind, task, line).future()  # type: ignore[no-any-return]
+        self._start(plan.config, plan.simulator_threads, with_model=own_model)
+        weights = self._weights(plan.request, plan.token) if own_model else {}
+        return self._actor.load.remote(plan, self._code(plan), weights, kind, task, line).future()  # type: ignore[no-any-return]
 
     def share(self, plan: Plan) -> Future[Any]:
-        groups = {"calls": _MOST_WAITING_CALLS}
-        self._start(plan.threads, num_gpus=_gpus_for_a_copy(plan.config), concurrency_groups=groups)
-        return self._actor.share.remote(plan, self._parcel(plan, with_weights=True)).future()  # type: ignore[no-any-return]
+        self._start(plan.config, plan.threads, shared=True)
+        weights = self._weights(plan.request, plan.token)
+        return self._actor.share.remote(plan, self._code(plan), weights).future()  # type: ignore[no-any-return]
 
     def serve(self) -> Future[Any]:
         return self._actor.serve.remote().future()  # type: ignore[no-any-return]
@@ -166,18 +163,32 @@ class RayWorker:
             ray.kill(self._actor)
             self._actor = None
 
-    def _start(self, threads: int, **requests: Any) -> None:
+    def _start(
+        self, config: RolloutConfig, threads: int, shared: bool = False, with_model: bool = True
+    ) -> None:
         if self._actor is None:
-            self._actor = ray.remote(num_cpus=threads, **requests)(_Node).remote(
-                thread_caps(threads)
-            )
+            asks: dict[str, Any] = {"num_gpus": _gpus_for_a_copy(config) if with_model else 0}
+            if shared:
+                asks["concurrency_groups"] = {"calls": _MOST_WAITING_CALLS}
+            self._actor = ray.remote(num_cpus=threads, **asks)(_Node).remote(thread_caps(threads))
+            self._weights_of = None
 
-    def _parcel(self, plan: Plan, with_weights: bool) -> Any:
-        for stale in [key for key in self._parcels if key[0] != plan.token]:
+    def _weights(self, request: Request, token: str) -> Any:
+        """The parcel of weights, which is empty if this actor has had it."""
+        if self._weights_of == token:
+            return {}
+        self._weights_of = token
+        return self._stored(token, "weights", lambda: parcels.pack_weights(request))
+
+    def _code(self, plan: Plan) -> Any:
+        return self._stored(plan.token, "code", lambda: parcels.pack_plan(plan))
+
+    def _stored(self, token: str, name: str, pack: Callable[[], Parcel]) -> Any:
+        for stale in [key for key in self._parcels if key[0] != token]:
             del self._parcels[stale]
-        if (key := (plan.token, with_weights)) not in self._parcels:
-            self._parcels[key] = ray.put(pack(plan, with_weights))
-        return self._parcels[key]
+        if (token, name) not in self._parcels:
+            self._parcels[token, name] = ray.put(pack())
+        return self._parcels[token, name]
 
 
 class _Node:
@@ -190,16 +201,26 @@ class _Node:
         keep_freed_memory()
         logging.getLogger("roboeval").setLevel(logging.ERROR)
         self._runner, self._scratch = JobRunner(), tempfile.TemporaryDirectory(prefix="roboeval-")
-        self._plan: Plan | None = None
+        self._token: str | None = None
+
+    def prepare(self, draft: Draft, code: Parcel, weights: Parcel) -> tuple[Planned, Folders]:
+        root = self._unpack(draft.token, code | weights)
+        request = parcels.request_under(draft.request, root)
+        outcome, messages = self._runner.prepare(draft._replace(request=request))
+        if isinstance(outcome, Relayed) and outcome.pickled:
+            error = parcels.without_root(pickle.loads(outcome.pickled), root)
+            outcome = outcome._replace(pickled=pickle.dumps(error))
+        return parcels.without_root(Planned(outcome, messages), root), {}
 
     def load(
-        self, plan: Plan, parcel: Parcel, kind: Kind, task: int, line: Line | None
+        self, plan: Plan, code: Parcel, weights: Parcel, kind: Kind, task: int, line: Line | None
     ) -> tuple[Any, Folders]:
-        return self._runner.load(self._unpacked(plan, parcel), kind, task, line), {}
+        plan = parcels.plan_under(plan, self._unpack(plan.token, code | weights))
+        return self._runner.load(plan, kind, task, line), {}
 
-    def share(self, plan: Plan, parcel: Parcel) -> tuple[ActorLine, Folders]:
-        info = self._runner.share(self._unpacked(plan, parcel))
-        return ActorLine(ray.get_runtime_context().current_actor, info), {}
+    def share(self, plan: Plan, code: Parcel, weights: Parcel) -> tuple[ActorLine, Folders]:
+        plan = parcels.plan_under(plan, self._unpack(plan.token, code | weights))
+        return ActorLine(ray.get_runtime_context().current_actor, self._runner.share(plan)), {}
 
     def serve(self) -> tuple[Served, Folders]:
         return self._runner.serve(), {}
@@ -211,12 +232,14 @@ class _Node:
             return None
         return pickle.dumps(self._runner.batcher.ask(pickle.loads(inputs)))
 
-    def _unpacked(self, plan: Plan, parcel: Parcel) -> Plan:
-        if self._plan is None or self._plan.token != plan.token:
+    def _unpack(self, token: str, parcel: Parcel) -> Path:
+        """The folder of one plan's files, now with these too."""
+        if self._token != token:
             self.tidy()
-            self._scratch = tempfile.TemporaryDirectory(prefix="roboeval-")
-            self._plan = unpack(plan, parcel, Path(self._scratch.name))
-        return self._plan
+            self._token, self._scratch = token, tempfile.TemporaryDirectory(prefix="roboeval-")
+        root = Path(self._scratch.name).resolve()
+        parcels.unpack(parcel, root)
+        return root
 
     def do(self, job: Job, given: Folders) -> tuple[Any, Folders]:
         run_folder = Path(self._scratch.name, ".run")
@@ -245,74 +268,3 @@ def _write(run_folder: Path, folders: Folders) -> None:
         for name in sorted(files, key=lambda name: name == layout.EPISODE):
             with atomic(folder / Path(name).name) as file:
                 file.write(files[name])
-
-
-def pack(plan: Plan, with_weights: bool) -> Parcel:
-    """The checkpoint's files, and the code and assets beside each Python file that a plan names."""
-    source = plan.request.source
-    if isinstance(source, Checkpoint) and source.built_in:
-        source = None  # The node has its own.
-    references = [plan.spec.factory, *(each.task.env for each in plan.tasks)]
-    references += plan.spec.transforms.values()
-    folders = {file_in(each).parent for each in references if each and names_a_file(each)}
-    if isinstance(source, Checkpoint) and source.factory:
-        folders.add(source.path.parent)
-    code = {file for folder in folders for file in _code_in(folder)}
-    weights = [source.path, *source.companions] if isinstance(source, Checkpoint) else []
-    weights = weights if with_weights else []
-    parcel = {_rootless(file): file.read_bytes() for file in {*code, *weights}}
-    check_code(plan.code)  # The node checks the weights itself.
-    return parcel
-
-
-def _code_in(folder: Path) -> Iterator[Path]:
-    size = 0
-    for inner, subfolders, names in os.walk(folder):
-        if {"pyvenv.cfg", "run.json"} & set(names) and Path(inner) != folder:
-            subfolders.clear()
-            continue
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        files = [Path(inner, name) for name in names if name.lower().endswith(_CODE_AND_ASSETS)]
-        for file in files:
-            size += file.stat().st_size
-            if size > MAX_CODE_BYTES:
-                raise ConfigError(
-                    f"The code and assets under {folder} are over {MAX_CODE_BYTES:,} bytes, too "
-                    "much to send. Give them a folder of their own, or install them on the nodes."
-                )
-            yield file
-
-
-def _rootless(path: Path) -> str:
-    return path.relative_to(path.anchor).as_posix()
-
-
-def unpack(plan: Plan, parcel: Parcel, root: Path) -> Plan:
-    """Write the files under `root`, and return the plan with its paths moved there."""
-    for name, content in parcel.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
-
-    def moved(reference: str) -> str:
-        return str(root / _rootless(Path(reference))) if names_a_file(reference) else reference
-
-    replace, source, factory = dataclasses.replace, plan.request.source, plan.spec.factory
-    if isinstance(source, Checkpoint) and not source.built_in:
-        source = replace(source, path=root / _rootless(source.path))
-    if isinstance(source, WithWeights):
-        source = replace(source, weights=root / _rootless(source.weights))
-    # A node may compile a model differently. The run then records the node's hash, and warns.
-    tasks = tuple(
-        replace(
-            each, task=each.task.model_copy(update={"env": moved(each.task.env)}), model_hash=None
-        )
-        for each in plan.tasks
-    )
-    spec = with_transforms(plan.spec.model_dump(), moved) | {"factory": factory and moved(factory)}
-    return replace(
-        plan,
-        request=replace(plan.request, source=source, home=Path.cwd()),
-        code={},
-        spec=PolicySpec(**spec),
-        tasks=tasks,
-    )

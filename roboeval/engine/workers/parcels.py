@@ -1,0 +1,173 @@
+"""The files that a run sends to a machine with no shared disk, and their paths there and back."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from roboeval.config.policy import PolicySpec, with_transforms
+from roboeval.config.suite import Task
+from roboeval.engine.plan import Plan
+from roboeval.engine.preflight import check_code
+from roboeval.engine.request import Request
+from roboeval.errors import ConfigError
+from roboeval.policy.checkpoint import Checkpoint
+from roboeval.policy.named_weights import WithWeights
+from roboeval.user_code import file_in, names_a_file
+
+T = TypeVar("T")
+
+MAX_CODE_BYTES = 200_000_000
+_CODE_AND_ASSETS = (
+    *(".py", ".xml", ".mjcf", ".urdf", ".stl", ".obj", ".msh", ".skn", ".png", ".ktx"),
+    *(".yaml", ".yml", ".json"),
+)
+
+Parcel = dict[str, bytes]
+"""The files that a plan needs, by path relative to the root of the file system."""
+
+
+def pack_weights(request: Request) -> Parcel:
+    """The checkpoint's files. A node checks their hashes itself."""
+    if checkpoint := _own_checkpoint(request):
+        checkpoint.check_downloaded()
+        return _pack([checkpoint.path, *checkpoint.companions])
+    return {}
+
+
+def pack_request(request: Request) -> Parcel:
+    """The code, assets and statistics that a request names, before its model is loaded."""
+    spec, checkpoint = request.config.policy, _own_checkpoint(request)
+    envs = [request.config.env, spec.env, *(task.env for task in request.tasks)]
+    files = _code_for(request, spec, envs)
+    if spec.statistics:
+        files.add((checkpoint.path.parent if checkpoint else Path()) / spec.statistics)
+    return _pack(file for file in files if file.is_file())
+
+
+def pack_plan(plan: Plan) -> Parcel:
+    """The code and assets that a plan names."""
+    parcel = _pack(_code_for(plan.request, plan.spec, [each.task.env for each in plan.tasks]))
+    check_code(plan.code)
+    return parcel
+
+
+def _own_checkpoint(request: Request) -> Checkpoint | None:
+    """None for a server, and for a built-in policy, which every node has."""
+    source = request.source
+    return source if isinstance(source, Checkpoint) and not source.built_in else None
+
+
+def _pack(files: Iterable[Path]) -> Parcel:
+    return {_rootless(file): file.read_bytes() for file in files}
+
+
+def _code_for(request: Request, spec: PolicySpec, envs: Iterable[str | None]) -> set[Path]:
+    references = [spec.factory, *spec.transforms.values(), *envs]
+    folders = {file_in(each).parent for each in references if each and names_a_file(each)}
+    if (checkpoint := _own_checkpoint(request)) and checkpoint.factory:
+        folders.add(checkpoint.path.parent)
+    return {file for folder in folders for file in _code_in(folder)}
+
+
+def _code_in(folder: Path) -> Iterator[Path]:
+    size = 0
+    for inner, subfolders, names in os.walk(folder):
+        if {"pyvenv.cfg", "run.json"} & set(names) and Path(inner) != folder:
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files = [Path(inner, name) for name in names if name.lower().endswith(_CODE_AND_ASSETS)]
+        for file in files:
+            size += file.stat().st_size
+            if size > MAX_CODE_BYTES:
+                raise ConfigError(
+                    f"The code and assets under {folder} are over {MAX_CODE_BYTES:,} bytes, too "
+                    "much to send. Give them a folder of their own, or install them on the nodes."
+                )
+            yield file
+
+
+def _rootless(path: Path) -> str:
+    return path.relative_to(path.anchor).as_posix()
+
+
+def unpack(parcel: Parcel, root: Path) -> None:
+    """Write the files under `root`. Those that are there already may be in use, and stay."""
+    for name, content in parcel.items():
+        if not (root / name).exists():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+
+
+def request_under(request: Request, root: Path) -> Request:
+    """A request as a node plans it: with its files under `root`, and on the node's own device."""
+    config, source = request.config, _source_under(request, root)
+    options = {
+        "env": config.env and _under(config.env, root),
+        "policy": _spec_under(config.policy, root),
+        "ray": None,
+        "out": None,
+    }
+    if isinstance(source, Checkpoint) and source.factory:
+        options["ckpt"] = source.reference
+    if (checkpoint := _own_checkpoint(request)) and config.step is None:
+        options["label"] = config.label or checkpoint.label  # That may depend on where it lies.
+    tasks = tuple(_task_under(task, root) for task in request.tasks)
+    return replace(request, source=source, tasks=tasks, home=Path.cwd()).changed(**options)
+
+
+def plan_under(plan: Plan, root: Path) -> Plan:
+    """A plan with its files under `root`."""
+    # A node may compile a model differently. The run then records the node's hash, and warns.
+    tasks = tuple(replace(t, task=_task_under(t.task, root), model_hash=None) for t in plan.tasks)
+    request = replace(plan.request, source=_source_under(plan.request, root), home=Path.cwd())
+    return replace(plan, request=request, code={}, spec=_spec_under(plan.spec, root), tasks=tasks)
+
+
+def _under(reference: str, root: Path) -> str:
+    return str(root / _rootless(Path(reference))) if names_a_file(reference) else reference
+
+
+def _task_under(task: Task, root: Path) -> Task:
+    return task.model_copy(update={"env": _under(task.env, root)})
+
+
+def _spec_under(spec: PolicySpec, root: Path) -> PolicySpec:
+    data = with_transforms(spec.model_dump(exclude_unset=True), lambda name: _under(name, root))
+    data |= {key: _under(data[key], root) for key in ("factory", "env") if data.get(key)}
+    if spec.statistics and os.path.isabs(spec.statistics):
+        data["statistics"] = str(root / _rootless(Path(spec.statistics)))
+    return PolicySpec(**data)
+
+
+def _source_under(request: Request, root: Path) -> object:
+    if not (checkpoint := _own_checkpoint(request)):
+        return request.source
+    if isinstance(checkpoint, WithWeights):
+        checkpoint = replace(checkpoint, weights=root / _rootless(checkpoint.weights))
+    return replace(checkpoint, path=root / _rootless(checkpoint.path))
+
+
+def without_root(value: T, root: Path) -> T:
+    """A copy in which each path under `root`, alone or in a message, is the user's own again."""
+    prefix = f"{root}{os.sep}"
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> str | Path | None:
+            if isinstance(item, str | Path) and prefix in str(item):
+                return type(item)(str(item).replace(prefix, root.anchor))
+            return None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, item: Any) -> Any:
+            return item
+
+    buffer = io.BytesIO()
+    Writer(buffer).dump(value)
+    return Reader(io.BytesIO(buffer.getvalue())).load()  # type: ignore[no-any-return]
