@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
@@ -128,7 +128,7 @@ class Served(NamedTuple):
 
 class _Waiting(NamedTuple):
     inputs: Arrays
-    answer: Future[Reply | Relayed]
+    deliver: Callable[[Reply | Relayed], None]
     since: float
 
 
@@ -172,10 +172,15 @@ class Batcher:
 
     def ask(self, inputs: Arrays) -> Reply | Relayed:
         """Wait for the answer to one episode's inputs, each [1, ...]."""
-        waiting = _Waiting(inputs, Future(), time.perf_counter())
+        answer: Future[Reply | Relayed] = Future()
+        self.submit(inputs, answer.set_result)
+        return answer.result()
+
+    def submit(self, inputs: Arrays, deliver: Callable[[Reply | Relayed], None]) -> None:
+        """Queue one episode's inputs. The thread that runs `serve` will `deliver` the answer."""
+        waiting = _Waiting(inputs, deliver, time.perf_counter())
         self._arrivals.append(waiting.since)
         self._queue.put(waiting)
-        return waiting.answer.result()
 
     def stop(self) -> None:
         self._queue.put(None)
@@ -199,7 +204,7 @@ class Batcher:
             expected = size + self._queue.qsize()
             deadline = ended + pace.wait_s(expected)
             for each, reply in zip(batch, replies, strict=True):
-                each.answer.set_result(_to_send(reply, alone=size == 1))
+                each.deliver(_to_send(reply, alone=size == 1))
             calls, rows, begun = calls + 1, rows + size, begun or started
             busy_s += ended - started
             waited_s += sum(started - each.since for each in batch)

@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from roboeval.engine.calls import Batcher, OwnModel, Pace
 from roboeval.engine.request import make_request
 from roboeval.engine.workers import resources
 from roboeval.engine.workers.processes import Workers
+from roboeval.engine.workers.sockets import SocketLine
 from roboeval.errors import UserCodeError
 from roboeval.policy.base import Model, ModelInfo
 from roboeval.policy.loading import open_policy
@@ -278,6 +279,26 @@ def test_a_batcher_takes_what_waits_up_to_its_size_and_not_what_never_comes():
         batcher.stop()
     assert list(map(len, model.batches)) == [1, 3, 2]
     assert serving.result()[:2] == (3, 6)
+
+
+def test_a_frozen_simulator_that_is_owed_a_large_answer_holds_up_no_other():
+    called = threading.Event()
+
+    class Large(Doubler):
+        def predict(self, inputs, call):
+            called.set()
+            return {"actions": np.tile(super().predict(inputs, call)["actions"], 10**6)}
+
+    batcher, model = Batcher(), Large(lambda rows: None)
+    with ThreadPoolExecutor(2) as threads, closing(SocketLine.to(batcher, model.info)) as line:
+        threads.submit(batcher.serve, OwnModel(model, PolicySpec(), 1), None)
+        with line._connect(b"calls") as frozen:
+            frozen.send(row(1))
+            called.wait()
+            answered = wait([answer := threads.submit(line.ask, row(2))], timeout=30).done
+        line.stop()
+    assert answered
+    assert np.all(answer.result().outputs["actions"] == 4)
 
 
 @pytest.mark.parametrize(

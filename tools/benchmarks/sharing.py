@@ -92,11 +92,13 @@ def best_schedule(by_cores: float) -> float:
     return SIMULATORS / min(stepping_s + CALL_S + rows_s, max(stepping_s, 2 * CALL_S + rows_s))
 
 
-def throughput(steps: int) -> None:
+def throughput(steps: int, repeats: int) -> None:
     by_model, table = SIMULATORS / (CALL_S + ROW_S * SIMULATORS), []
     for name, size in FRAME_SIZES.items():
-        by_cores, _ = rows_a_second(size, steps, shared=False)
-        rate, batch = rows_a_second(size, steps, shared=True)
+        rounds = [
+            [rows_a_second(size, steps, shared) for shared in (False, True)] for _ in range(repeats)
+        ]
+        (by_cores, _), (rate, batch) = np.median(rounds, axis=0)
         both = best_schedule(by_cores)
         shares = rate / both, rate / min(by_model, by_cores)
         table.append([name, by_model, by_cores, both, rate, batch, *shares])
@@ -119,13 +121,14 @@ def memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=700, help="of each episode")
+    parser.add_argument("--steps", type=int, default=400, help="of each episode")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true")
     given = parser.parse_args()
     if given.memory:
         memory()
     else:
-        throughput(given.steps)
+        throughput(given.steps, given.repeats)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import secrets
 import sys
 import threading
@@ -18,6 +19,8 @@ from roboeval.policy.base import Arrays, ModelInfo
 
 _CALLS, _STOP = b"calls", b"stop"
 _BACKLOG = 128
+_BUFFERED_BYTES = 8000
+"""So much can be sent on any platform without waiting for a simulator, which may be frozen."""
 
 
 class SocketLine:
@@ -79,6 +82,20 @@ def _accept(listener: Listener, batcher: Batcher) -> None:
 
 
 def _answer(connection: Connection[Any, Any], batcher: Batcher) -> None:
-    with connection, suppress(EOFError, OSError):  # The simulator has hung up, or been killed.
+    """Queue one simulator's calls. The connection closes once no answer is owed on it."""
+
+    def send(message: bytes) -> None:
+        with suppress(OSError):
+            connection.send_bytes(message)
+
+    def deliver(answer: Reply | Relayed) -> None:
+        # Waking a thread for each answer would hold up the model's next call.
+        message = pickle.dumps(answer)
+        if len(message) <= _BUFFERED_BYTES:
+            send(message)
+        else:
+            threading.Thread(target=send, args=(message,), daemon=True).start()
+
+    with suppress(EOFError, OSError):  # The simulator has hung up, or been killed.
         while True:
-            connection.send(batcher.ask(connection.recv()))
+            batcher.submit(connection.recv(), deliver)
