@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from roboeval.analysis.tables import margin_sentence
 from roboeval.config.layers import ConfigSource
 from roboeval.config.policy import SOURCES, PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig
-from roboeval.engine.preflight import prepare
+from roboeval.engine.preflight import check_code, hashing, prepare
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.run import carry_out
 from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import (
+    CheckpointError,
     ConfigError,
     ExportError,
     RunFailedError,
@@ -163,7 +164,7 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
         raise ConfigError("A remote policy can't be checked for parity.")
     config = a.config.model_copy(update={key: getattr(b.config, key) for key in _MODEL_KEYS})
     log.info("giving both models the same %d inputs", row_count(rows))
-    with closing(open_policy(checkpoint, config)) as policy:
+    with hashing(checkpoint) as loaded, closing(open_policy(checkpoint, config)) as policy:
         findings = compare_outputs(a, policy, rows, criteria.tolerance)
         sides = _side(a.policy, a.checkpoint), _side(policy, checkpoint)
         config = _with_spec(config, a, policy, findings)
@@ -175,7 +176,9 @@ def check_parity(a: ReferenceModel, rows: Arrays, b: Request, criteria: Criteria
         tasks = a.evaluator.plan.request.tasks
         check_episodes(tasks, criteria.episodes)
         models = [Request(a.checkpoint, a.config, tasks), Request(checkpoint, config, tasks)]
-        closed_loop = _compare_episodes(models, criteria, findings)
+        hashes = a.hashes.values(), loaded.hashes
+        closed_loop = _compare_episodes(models, hashes, criteria, findings)
+        check_code(a.evaluator.plan.code)
         pair = closed_loop.comparison.pairs[0]
         scores_agree = not (closed_loop.differing_seeds or pair.withheld)
         within_margin = pair.within_margin
@@ -268,12 +271,21 @@ def _by_content(dumped: dict[str, Any]) -> Any:
     return with_transforms(dumped, identity)
 
 
-def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findings) -> ClosedLoop:
-    """Run both models on the same seeds, and add what their scores show to `findings`."""
+def _compare_episodes(
+    models: list[Request],
+    hashes: Sequence[Iterable[str | None]],
+    criteria: Criteria,
+    findings: Findings,
+) -> ClosedLoop:
+    """Run both models on the same seeds, and add what their scores show to `findings`.
+
+    Args:
+        hashes: Of each model's files, as the open loop loaded them.
+    """
     tolerance, episodes, margin = criteria
     with tempfile.TemporaryDirectory() as scratch:
         runs = []
-        for side, request in zip(SIDES, models, strict=True):
+        for side, request, own in zip(SIDES, models, hashes, strict=True):
             log.info("running %d episodes with the %s model", episodes, side)
             options = {"episodes": episodes, "out": Path(scratch, side), **_IN_THIS_PROCESS}
             try:
@@ -281,6 +293,7 @@ def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findi
             except RunFailedError as error:  # Its advice is to resume a folder that is now gone.
                 cause = error.__cause__ or error
                 raise ExportError(f"The {side} model's episodes stopped: {cause}") from None
+            check_same_files(runs[-1], own)
         comparison = compare_runs(runs, None, labels=SIDES, margin=margin)
         divergences: dict[int, int | None] = {}
         for episode in runs[0].episodes:  # A suite's tasks share their seeds.
@@ -311,6 +324,17 @@ def _compare_episodes(models: list[Request], criteria: Criteria, findings: Findi
         first_parting_step=divergences,
         differing_seeds=sorted({seed for seeds in differences.values() for seed in seeds}),
     )
+
+
+def check_same_files(run: Run, hashes: Iterable[str | None]) -> None:
+    """Refuse a run of other weights than were checked before it, as training may write on."""
+    assert run.manifest
+    checkpoint = run.manifest.checkpoint
+    if set(checkpoint.hashes) != set(hashes):
+        raise CheckpointError(
+            f"{checkpoint.path} has changed since the check began, so it is no longer the same "
+            "model. Use a copy of it."
+        )
 
 
 def run_with_noise(request: Request, noise: Mapping[str, tuple[int, ...]]) -> Run:

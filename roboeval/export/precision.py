@@ -25,7 +25,6 @@ from roboeval.cuda import report_no_cuda, why_unusable
 from roboeval.engine.preflight import check_code
 from roboeval.engine.request import Request
 from roboeval.errors import (
-    CheckpointError,
     ConfigError,
     ExportError,
     RoboevalError,
@@ -33,7 +32,7 @@ from roboeval.errors import (
     counted,
     first_line,
 )
-from roboeval.export.parity import run_with_noise
+from roboeval.export.parity import check_same_files, run_with_noise
 from roboeval.export.proof import Looks, Scores, plan_looks, prove
 from roboeval.export.recipes import MOST_RECIPES, Recipe, recipes_for
 from roboeval.export.reference import ReferenceModel, alone, open_reference, record_calls, row_count
@@ -375,13 +374,8 @@ class _Episodes:
     def _check_unchanged(self, run: Run) -> None:
         """Each look loads the original and the user's code anew, while training may write on."""
         original = self._original
-        assert run.manifest
         assert original.evaluator
-        if set(run.manifest.checkpoint.hashes) != set(original.hashes.values()):
-            raise CheckpointError(
-                f"{original.checkpoint.path} has changed since the export began, so it is no "
-                "longer the model that was reduced. Export a copy of it."
-            )
+        check_same_files(run, original.hashes.values())
         check_code(original.evaluator.plan.code)
 
     def _check_worth_keeping(self, original: Run) -> None:

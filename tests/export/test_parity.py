@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from roboeval import rollout
 from roboeval.engine.plan import Stream, derived_seed
+from roboeval.export import parity as parity_check
 from tests.assets import parity_models
 from tests.support import ASSETS, actions, write_onnx, write_yaml
 
@@ -180,3 +181,16 @@ def test_torchscript_for_one_row_is_refused_with_the_cause(cli, name, said):
     result = cli("export", "--ckpt=p.pt", "-o", "p.onnx", "--env", TASK, "--trust-checkpoint")
     assert said in result.err
     assert "Traceback" not in result.err
+
+
+@pytest.mark.parametrize("overwritten", ["a.onnx", "b.onnx"])
+def test_a_file_that_changes_after_the_open_loop_ends_the_check(cli, monkeypatch, overwritten):
+    def train_on(*arguments):
+        succeeding(overwritten, first_seed=3)
+        return compare_episodes(*arguments)
+
+    compare_episodes = parity_check._compare_episodes
+    monkeypatch.setattr(parity_check, "_compare_episodes", train_on)
+    result = cli("parity", succeeding("a.onnx", 0), succeeding("b.onnx", 0), f"--env={TASK}")
+    assert result.code != 0
+    assert f"{overwritten} has changed since the check began" in result.err

@@ -145,7 +145,7 @@ def test_a_source_that_training_overwrites_is_not_taken_for_the_original(cli):
         <float[2] by = {1, 0.6}> { actions = Mul(goal, by) }"""
     write_onnx("worse.onnx", graph, SPEC)
     result = cli(*overwriting(7, "worse.onnx", "p.onnx"))
-    assert "p.onnx has changed since the export began" in result.err
+    assert "p.onnx has changed since the check began" in result.err
     assert not Path("q.onnx").exists()
 
 
