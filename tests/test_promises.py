@@ -27,7 +27,7 @@ FLAGS = {
     "rollout": f"""ckpt {RUNNING} {VIDEO} action-steps success-rule deterministic stochastic
         latency-ms latency-mode hold ensemble-decay no-video trust-checkpoint workers threads
         batch-size ray gpus-per-worker resume episode-timeout control-hz label step
-        model-copies shard""",
+        model-copies shard record log""",
     "compare": "success-reward json markdown csv html embed-videos fail-on-regression margin latex",
     "report": "out success-reward embed-videos",
     "suites": "protocol json",
@@ -38,7 +38,7 @@ FLAGS = {
     "verify": "",
     "restore": "out",
     "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "
-    "workers threads ray control-hz model-copies batch-size",
+    "workers threads ray control-hz model-copies batch-size record log",
     "export": f"ckpt out no-parity optimize json {PARITY} precision device workers seed "
     "suite task protocol",
     "parity": f"device-a device-b json {PARITY}",

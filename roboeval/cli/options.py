@@ -35,6 +35,13 @@ Trust = Annotated[
     bool | None,
     Option("--trust-checkpoint", help="Permit a checkpoint that can run code when loaded."),
 ]
+Record = Annotated[
+    str | None, Option(metavar="all|failures", help="Which episodes get videos. [default: all]")
+]
+Log = Annotated[
+    list[str] | None,
+    Option(metavar="tensorboard|wandb", help="Also write the results there; repeat for both."),
+]
 VideoSize = Annotated[str | None, Option(metavar="WxH", help="[default: 640x480]")]
 VideoFps = Annotated[float | None, Option(metavar="N", help="Frames a second. [default: 25]")]
 VideoQuality = Annotated[

@@ -59,9 +59,11 @@ def rollout_command(
     no_video: Annotated[
         bool | None, Option("--no-video/--video", help="Turn videos off, or on despite a config.")
     ] = None,
+    record: shared.Record = None,
     video_size: shared.VideoSize = None,
     video_fps: shared.VideoFps = None,
     video_quality: shared.VideoQuality = None,
+    log: shared.Log = None,
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="DIR", help="The run folder itself.")
     ] = None,

@@ -41,6 +41,8 @@ def sweep_command(
     camera: Annotated[
         list[str] | None, Option(metavar="NAME", help="A camera to record. [default: none]")
     ] = None,
+    record: shared.Record = None,
+    log: shared.Log = None,
     env: shared.Env = None,
     suite: shared.Suite = None,
     task: shared.Task = None,

@@ -108,11 +108,16 @@ class RolloutConfig(Frozen):
     camera: Presentation[Names] = ()
     """The cameras to record videos from. The environment's first if not given."""
     no_video: Presentation[bool] = False
+    record: Presentation[Literal["all", "failures"]] = "all"
+    """Which episodes get videos."""
     video_size: Presentation[Size] = (640, 480)
     video_fps: Presentation[PositiveFloat] = 25.0
     """Rounded so that a frame is a whole number of steps. Videos always play in real time."""
     video_quality: Presentation[VideoQuality] = "auto"
     """`auto` is `fast` on a software renderer and `high` on a GPU."""
+
+    log: Presentation[tuple[Literal["tensorboard", "wandb"], ...]] = ()
+    """Where the results are also written, against the training step."""
 
     out: Execution[Path | None] = None
     """The run folder itself."""

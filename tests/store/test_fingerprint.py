@@ -65,6 +65,7 @@ OPTIONS = {
     "no_video": (False, {}, {"no_video": False}),
     "video_size": (False, {}, {"video_size": "32x32"}),
     "video_fps": (False, {}, {"video_fps": 10}),
+    "record": (False, {}, {"record": "failures"}),
     "video_quality": (False, {}, {"video_quality": "native"}),
     "workers": (False, {"threads": 1}, {"workers": "auto"}),
     "model_copies": (False, {"threads": 1}, {"model_copies": 1, "workers": 1}),
@@ -72,7 +73,7 @@ OPTIONS = {
     "trust_checkpoint": (False, {}, {"trust_checkpoint": True}),
     "policy.timeout_s": (False, {}, {"policy": {"timeout_s": 5}}),
 }
-NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "shard", "protocol"}
+NOT_SETTINGS = {"ckpt", "out", "resume", "ray", "gpus_per_worker", "shard", "protocol", "log"}
 """They name a file, a folder, a cluster or a part of a run, or need a benchmark's package,
 and the tests of each cover them."""
 OF_TORCH = {"precision"}
