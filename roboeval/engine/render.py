@@ -43,7 +43,7 @@ def render_run(
     manifest = run.manifest
     stored = stored_config(manifest, run.path)
     config = validated(RolloutConfig, stored | options | {"no_video": False}, "Bad option")
-    tasks = _tasks(manifest, run.path, config, options.get("env"))
+    tasks = tasks_of_run(manifest, run.path, config, options.get("env"))
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:
         raise ConfigError(f"{run.path} has no episode {min(unknown)}.")
     chosen = [each.index for each in run.episodes if not indices or each.index in indices]
@@ -74,7 +74,7 @@ def render_run(
     return written
 
 
-def _tasks(
+def tasks_of_run(
     manifest: Manifest, folder: Path, config: RolloutConfig, moved_to: str | None
 ) -> Sequence[Task]:
     """The run's tasks. `moved_to` stands for the file of each that is gone."""
