@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -17,6 +18,11 @@ from roboeval.config.base import Frozen, Range
 
 ACTION_MASK = "action_mask"
 """The state key that says, with 1 and 0, which discrete options are allowed."""
+
+
+def delay_in_steps(latency_ms: float, control_hz: float) -> int:
+    """A latency in control steps, rounded up but not by a hair: 60 ms at 50 Hz is 3 steps."""
+    return math.ceil(latency_ms * control_hz / 1000 - 1e-9)
 
 
 class EnvSpec(Frozen):

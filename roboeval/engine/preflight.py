@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from roboeval.config.env import EnvSpec
+from roboeval.config.env import EnvSpec, delay_in_steps
 from roboeval.config.policy import PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
@@ -26,7 +26,6 @@ from roboeval.engine.plan import Counts, Plan, TaskPlan
 from roboeval.engine.progress import collected_warnings
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.request import Request
-from roboeval.engine.schedule import delay_in_steps
 from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
 from roboeval.engine.workers.resources import capped, counts_for, without_default_sharing
 from roboeval.errors import ConfigError, RoboevalError, suggest

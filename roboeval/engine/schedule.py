@@ -10,15 +10,9 @@ With a horizon of 6, k = 3 and a delay of 2, where a dot is a step that holds st
 
 from __future__ import annotations
 
-import math
 from collections import deque
 
 import numpy as np
-
-
-def delay_in_steps(latency_ms: float, control_hz: float) -> int:
-    """A latency in control steps, rounded up but not by a hair: 60 ms at 50 Hz is 3 steps."""
-    return math.ceil(latency_ms * control_hz / 1000 - 1e-9)
 
 
 class ChunkSchedule:

@@ -95,11 +95,16 @@ def read_trajectory(folder: Traversable) -> dict[str, np.ndarray]:
     return _read_arrays(folder / layout.TRAJECTORY)
 
 
-def _read_arrays(path: Traversable) -> dict[str, np.ndarray]:
+def read_steps(folder: Traversable) -> dict[str, np.ndarray]:
+    """The `STEP_KEYS` of an episode's `trajectory.npz`, without the far larger states."""
+    return _read_arrays(folder / layout.TRAJECTORY, STEP_KEYS)
+
+
+def _read_arrays(path: Traversable, keys: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, *DAMAGE) as error:
+            return {key: arrays[key] for key in keys or arrays}
+    except (OSError, KeyError, ValueError, *DAMAGE) as error:
         raise RunFolderError(f"Can't read {path}: {first_line(error)}") from None
 
 
