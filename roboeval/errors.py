@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import pickle
 import re
 import traceback
@@ -184,6 +185,15 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as `1 run` or `3 runs`."""
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def readable(value: float) -> str:
+    """A figure for people, such as `-19,260` or `0.00123`: four digits, or all its whole ones."""
+    if not 1e-6 <= abs(value) < 1e15:  # Written out, these would be a row of zeros to count.
+        return f"{value:.3g}" if value else "0"
+    decimals = max(3 - math.floor(math.log10(abs(value))), 0)
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
 
 
 def percent_range(interval: tuple[float, float]) -> str:

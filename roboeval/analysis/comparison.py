@@ -20,15 +20,22 @@ from roboeval.analysis.differences import (
     differing,
     differing_settings,
     evaluation_of,
-    same_success_signal,
     setting_text,
     settings_of,
 )
 from roboeval.analysis.drift import drift_warnings
+from roboeval.analysis.failures import (
+    endings,
+    stages_of,
+    success_ends_episodes,
+    with_failures_known,
+)
 from roboeval.analysis.matching import any_raced
 from roboeval.analysis.pairs import gate_warnings, judge
+from roboeval.analysis.ranking import rank
 from roboeval.analysis.results import Comparison, PartScore, RunResult
 from roboeval.analysis.tasks import aligned, only, shared_tasks, task_episodes, task_records
+from roboeval.analysis.warnings import once_each
 from roboeval.config.rollout import RUNS
 from roboeval.errors import ConfigError, RunFolderError, listed, suggest
 from roboeval.store.episode import Episode
@@ -42,7 +49,6 @@ log = logging.getLogger(__name__)
 
 RunSource = Run | str | os.PathLike[str]
 
-_MOST_STAGES = 10
 _REWARD = attrgetter("reward")
 _MOTION = ("jerk", "boundary_jump", "inner_jump", "starved_steps")
 
@@ -52,7 +58,7 @@ def compare(
     success_reward: float | None = None,
     margin: float | None = None,
 ) -> Comparison:
-    """Compare each later run with the first.
+    """Find which runs are best, and compare each later run with the first.
 
     Args:
         runs: `Run`s, run folders, summary files, archives, training runs' folders or checkpoint
@@ -93,11 +99,14 @@ def _rescored(run: Run, threshold: float) -> Run:
     def reached(status: str, best: float | None) -> bool:
         return status == "ok" and best is not None and best >= threshold
 
+    old_rule = {"success_step": None, "success_at_end": None}
     episodes = tuple(
-        each.model_copy(update={"success": reached(each.status, each.max_reward)})
+        each.model_copy(update={"success": reached(each.status, each.max_reward), **old_rule})
         for each in run.episodes
     )
-    return dataclasses.replace(run, episodes=episodes)
+    # A race was decided by the old rule too.
+    manifest = run.manifest and run.manifest.model_copy(update={"race": None})
+    return dataclasses.replace(run, episodes=episodes, manifest=manifest)
 
 
 def check_margin(margin: float | None) -> None:
@@ -124,25 +133,36 @@ def compare_runs(
         margin: as for `compare`.
     """
     check_margin(margin)
-    labels, stages = labels or distinct_labels(runs), _stages(runs)
-    runs, success_warnings = _with_failures_known(aligned(runs), labels)
+    labels, stages = labels or distinct_labels(runs), stages_of(runs)
+    failures = [dict(Counter(own.values()).most_common()) for own in endings(runs)]
+    runs, silent_tasks = with_failures_known(aligned(runs))
     parts = _parts(runs)
     results = [
-        _result(run, label, stages, success_reward, parts)
-        for run, label in zip(runs, labels, strict=True)
+        _result(run, label, stages, success_reward, parts, failed)
+        for run, label, failed in zip(runs, labels, failures, strict=True)
     ]
     suites = parts.suites if len(parts.suites) > 1 else None
     pairs, pairing_warnings = judge(runs, labels, margin, suites)
     differences = differences_between(runs)
     warnings = [
-        *success_warnings,
+        *once_each(
+            (label, _never_reported(tasks))
+            for label, tasks in zip(labels, silent_tasks, strict=True)
+            if tasks
+        ),
         *_warnings(runs, results),
         *pairing_warnings,
         *consequences(runs, differences),
         *drift_warnings(runs, labels),
     ]
     return Comparison(
-        runs=results, pairs=pairs, differences=differences, warnings=warnings, margin=margin
+        runs=results,
+        pairs=pairs,
+        differences=differences,
+        warnings=warnings,
+        margin=margin,
+        success_reward=success_reward,
+        **rank(runs, results)._asdict(),
     )
 
 
@@ -162,46 +182,6 @@ def gate(comparison: Comparison, fail_on_regression: bool) -> Gate:
     elif fail_on_regression and passed:
         warnings += gate_warnings(comparison)
     return Gate(passed, warnings)
-
-
-def _with_failures_known(runs: Sequence[Run], labels: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """Some tasks report success and say nothing otherwise, so a run with none seems to lack it."""
-    tasks = [
-        {n: dataclasses.replace(run, episodes=tuple(e)) for n, e in by_task(run.episodes).items()}
-        for run in runs
-    ]
-    scored, warnings = [], []
-    for run, own, label in zip(runs, tasks, labels, strict=True):
-        silent = [
-            name
-            for name, task in own.items()
-            if task.success_rate is None
-            and any(
-                other[name].success_rate is not None and same_success_signal(task, other[name])
-                for other in tasks
-                if name in other
-            )
-        ]
-        if not silent:
-            scored.append(run)
-            continue
-        episodes = tuple(
-            each.model_copy(update={"success": False}) if each.task in silent else each
-            for each in run.episodes
-        )
-        scored.append(dataclasses.replace(run, episodes=episodes))
-        warnings.append(
-            f"{label}: {listed(filter(None, silent)) or 'the task'} never reported success, as it "
-            "did in another run, so every episode counts as a failure. Have it report False in "
-            "place of None."
-        )
-    return scored, warnings
-
-
-def _stages(runs: Sequence[Run]) -> range:
-    best = {e.max_reward for run in runs for e in run.episodes if e.max_reward is not None}
-    staged = best and best <= set(range(_MOST_STAGES + 1))
-    return range(1, int(max(best)) + 1) if staged else range(0)
 
 
 class _Parts(NamedTuple):
@@ -237,7 +217,12 @@ def _part_score(episodes: Sequence[Episode]) -> PartScore:
 
 
 def _result(
-    run: Run, label: str, stages: range, success_reward: float | None, parts: _Parts
+    run: Run,
+    label: str,
+    stages: range,
+    success_reward: float | None,
+    parts: _Parts,
+    failures: dict[str, int],
 ) -> RunResult:
     def reached(stage: int) -> float:
         return _task_mean(run.episodes, lambda each: float((each.max_reward or 0) >= stage)) or 0
@@ -251,6 +236,7 @@ def _result(
     motion: dict[str, Any] = {
         key: mean_of(getattr(e, key) for e in run.episodes) for key in _MOTION
     }
+    steps = [e.success_step + 1 for e in run.episodes if e.success and e.success_step is not None]
     return RunResult(
         **dict(run.score),
         label=label,
@@ -268,12 +254,23 @@ def _result(
         groups=scores(parts.groups),
         suites=scores(parts.suites),
         shared=_part_score(only(run, parts.shared).episodes) if parts.shared else None,
+        failures=failures,
+        success_ends_episodes=success_ends_episodes(run),
+        avg_steps_to_success=mean_of(steps),
     )
 
 
 def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str]:
-    for run, result in zip(runs, results, strict=True):
-        yield from (f"{result.label}: {warning}" for warning in _warnings_about(run))
+    yield from once_each(
+        (result.label, warning)
+        for run, result in zip(runs, results, strict=True)
+        for warning in _warnings_about(run)
+    )
+    if len(faulty := [result for result in results if result.not_ok]) == 1:
+        yield f"{faulty[0].label}: {faulty[0].faults}; none of them counts as a success."
+    elif faulty:
+        faults = listed(f"{result.label} ({result.faults})" for result in faulty)
+        yield f"{faults}: none of those episodes counts as a success."
     unrecorded = [
         result.label for result, run in zip(results, runs, strict=True) if not run.manifest
     ]
@@ -291,14 +288,19 @@ def _warnings(runs: Sequence[Run], results: Sequence[RunResult]) -> Iterator[str
         yield "Timings come from different timing methods, so no change is given between those."
 
 
+def _never_reported(tasks: Sequence[str | None]) -> str:
+    return (
+        f"{listed(filter(None, tasks)) or 'the task'} never reported success, as it did in another "
+        "run, so every episode counts as a failure. Have it report False in place of None."
+    )
+
+
 def _warnings_about(run: Run) -> Iterator[str]:
     if run.incomplete:
         is_shard = run.manifest and run.manifest.shard
         fix = "Join the shards with `roboeval merge`" if is_shard else "Finish it, or run it again"
         yield f"{run.incomplete}, so it gets no verdict. {fix}."
     yield from score_warnings(run.episodes)
-    if run.score.not_ok:
-        yield f"{run.score.faults}; none of them counts as a success."
     if run.manifest is None and run.success_rate is None:
         yield "it records no success; --success-reward R takes it from the reward."
         if len({episode.num_steps for episode in run.episodes}) > 1:

@@ -9,6 +9,7 @@ import numpy as np
 
 from roboeval.analysis.differences import differences_between, task_changes
 from roboeval.analysis.matching import Sides, same_seeds
+from roboeval.analysis.warnings import once_each
 from roboeval.errors import RunFolderError
 from roboeval.store import layout
 from roboeval.store.episode import Episode, read_first_frames
@@ -51,8 +52,12 @@ class Drift(NamedTuple):
         return f"{text}, the later run's being {'brighter' if self.brighter > 0 else 'darker'}"
 
 
-def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
+def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> list[str]:
     """A warning for each camera of a later run whose frames aren't those of the first run."""
+    return once_each(_drifts(runs, labels), against=labels[0])
+
+
+def _drifts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[tuple[str, str]]:
     for run, label in zip(runs[1:], labels[1:], strict=True):
         changed = differences_between([runs[0], run])
         if any(key.startswith("perturb.") for key in changed):
@@ -60,14 +65,15 @@ def drift_warnings(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[str]:
         try:
             drifts = _worst_drifts(runs[0], run)
         except RunFolderError as error:
-            yield f"{labels[0]} and {label}: their frames weren't compared. {error}"
+            yield label, f"their frames weren't compared. {error}"
             continue
         for camera, (drift, episode) in drifts.items():
             start = f"{episode.task or ''} seed {episode.seed}".strip()
             yield (
-                f"{labels[0]} and {label}: from the same start ({start}), the policy's frames "
+                label,
+                f"from the same start ({start}), the policy's frames "
                 f"from camera {camera} differ by {drift}. {_likely_cause(list(changed))} "
-                "A difference in score may not be the policy's."
+                "A difference in score may not be the policy's.",
             )
 
 

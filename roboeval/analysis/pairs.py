@@ -11,12 +11,13 @@ import numpy as np
 from roboeval.analysis import margin as margin_tests
 from roboeval.analysis import statistics
 from roboeval.analysis.differences import same_environment
+from roboeval.analysis.failures import success_ends_episodes
 from roboeval.analysis.matching import Match, SoleSuccesses, SuiteMatch, any_raced, match
 from roboeval.analysis.results import Comparison, Difference, Metric, Pair, TaskPair, Verdict
 from roboeval.analysis.statistics import ALPHA, ANYTIME_TEST, Evidence, anytime_p_value
 from roboeval.analysis.tasks import only, shared_tasks, task_episodes
+from roboeval.analysis.warnings import once_each
 from roboeval.errors import counted, listed
-from roboeval.store.episode import Episode
 from roboeval.store.run import Run
 
 NO_SHARED_TASK = "the runs share no task"
@@ -37,7 +38,7 @@ def judge(
         suites: the tasks of each suite that gets a verdict of its own.
     """
     tests = [_PairTest(runs[0], later, ALPHA / (len(runs) - 1)) for later in runs[1:]]
-    pairs, warnings = [], []
+    pairs, notes = [], []
     by_task = _part_verdicts(tests, [{n: [n] for n in test.shared or ()} for test in tests])
     by_suite = _part_verdicts(tests, [suites or {}] * len(tests))
     for test, p_adjusted, tasks, own_suites, label in zip(
@@ -45,8 +46,25 @@ def judge(
     ):
         pair = test.outcome(labels[0], label, p_adjusted, margin, tasks)
         pairs.append(pair.model_copy(update={"suites": own_suites}))
-        warnings += [f"{labels[0]} and {label}: {note}." for note in test.notes(labels[0], label)]
-    return pairs, warnings
+        notes += [(label, f"{note}.") for note in test.notes(labels[0], label)]
+    return pairs, once_each(notes, against=labels[0])
+
+
+class Contest(NamedTuple):
+    """The test of two runs as a whole, before any correction."""
+
+    p_value: float
+    """1 where the verdict is withheld."""
+    b_is_ahead: bool
+
+
+def contest(a: Run, b: Run, alpha: float) -> Contest:
+    """Test two aligned runs as `judge` does, without their tasks' own verdicts."""
+    test = _PairTest(a, b, alpha)
+    p_value = test.evidence.p_value
+    return Contest(
+        1.0 if test.withheld or p_value is None else p_value, test.evidence.difference > 0
+    )
 
 
 def _corrected(tests: Sequence[_PairTest]) -> list[float]:
@@ -93,12 +111,12 @@ class _PairTest:
             a, b = only(a, self.shared), only(b, self.shared)
         self._runs, self._raced, self.match = (a, b), any_raced(a, b), match(a, b)
         self._alpha = alpha
-        cut_short = _success_ends_episodes(a) or _success_ends_episodes(b)
+        cut_short = success_ends_episodes(a) or success_ends_episodes(b)
         self._reward_metric: Metric = "max_reward" if cut_short else "reward"
         knows_success = a.success_rate is not None and b.success_rate is not None
         self._metric: Metric = "success" if knows_success else self._reward_metric
         self.evidence = self._test(self._metric, alpha)
-        self._withheld = self._reason_to_withhold(favoured=b if self.evidence.difference > 0 else a)
+        self.withheld = self._reason_to_withhold(favoured=b if self.evidence.difference > 0 else a)
 
     @property
     def _disjoint(self) -> bool:
@@ -158,13 +176,13 @@ class _PairTest:
             episodes_compared=(0, 0) if self._disjoint else (len(matched.a), len(matched.b)),
             p_adjusted=None if self.evidence.p_value is None else p_adjusted,
             verdict=self._verdict(p_adjusted),
-            withheld=self._withheld,
+            withheld=self.withheld,
             only_a_succeeds=sole.a,
             only_b_succeeds=sole.b,
         )
 
     def _verdict(self, p_adjusted: float) -> Verdict:
-        if self._withheld or not p_adjusted < ALPHA:
+        if self.withheld or not p_adjusted < ALPHA:
             return "undecided"
         return "b_better" if self.evidence.difference > 0 else "a_better"
 
@@ -173,7 +191,7 @@ class _PairTest:
         return episodes and math.ceil(episodes / max(len(self.shared or ()), 1))
 
     def _episodes_needed(self) -> int | None:
-        if self._withheld or self._raced:
+        if self.withheld or self._raced:
             return None
         needed = self.evidence.episodes_needed(self._alpha)
         twice_as_many = 2 * min(len(self.match.a), len(self.match.b))
@@ -243,22 +261,6 @@ class _PairTest:
                 "costs"
             )
         return None
-
-
-def _success_ends_episodes(run: Run) -> bool:
-    """Then a policy that succeeds sooner collects less reward."""
-    if run.manifest is None:
-        # LeRobot's environments end at success, and its files don't give an episode's length.
-        return any(each.success and each.num_steps is None for each in run.episodes)
-    config, tasks = run.manifest.config, run.manifest.tasks
-
-    def ended_early(episode: Episode) -> bool:
-        limit = config["max_steps"] or tasks[str(episode.task)].max_steps or math.inf
-        return (episode.num_steps or limit) < limit
-
-    return config["stop_on_success"] or any(
-        each.success_at_end and ended_early(each) for each in run.episodes
-    )
 
 
 def _difference(metric: Metric, found: Evidence) -> Difference:

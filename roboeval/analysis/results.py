@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -52,6 +52,18 @@ class RunResult(Score, _Origin):
     """Both count only the tasks that every run has."""
     shared: PartScore | None = None
     """The score on those, where the runs' tasks differ."""
+    failures: dict[str, int] = Field(default_factory=dict)
+    """How many episodes failed in each way, the commonest first."""
+    success_ends_episodes: bool = False
+    """If so, a policy that succeeds sooner collects less reward, and `avg_reward` ranks nothing."""
+    avg_steps_to_success: float | None = None
+    """Over the episodes that succeeded, where their records give the step."""
+
+    def mean(self, metric: Metric) -> float:
+        """Its score by a metric, or 0 if it has none."""
+        if metric == "success":
+            return self.success_rate or 0.0
+        return (self.avg_reward if metric == "reward" else self.avg_max_reward) or 0.0
 
 
 class Difference(Record):
@@ -106,6 +118,38 @@ class Pair(TaskPair, _Labels):
     """The verdict on each suite, where the runs have several."""
 
 
+class Lead(Record):
+    """Which runs are ahead, by the tests of all pairs with Holm's correction over all of them."""
+
+    metric: Metric
+    leaders: list[str]
+    """The highest score among `best`: several if they are level, and none without a fair basis."""
+    beaten: list[str]
+    """The runs that a leader is shown to beat."""
+    withheld: str | None
+    """Why there is no leader."""
+    unranked: dict[str, str]
+    """For each run that can't be ranked with the others, the reason."""
+    pairs_tested: int
+    """Fewer than all pairs where there are very many. The rest count as undecided."""
+
+
+class Race(Record):
+    """How the runs of a race fared. Episodes are counted for each task."""
+
+    entrants: int
+    """How many it had, which can be more than are compared here."""
+    winner: str | None
+    standing: list[str]
+    """The winner, those still tied, or the one that remains where another was left out."""
+    episodes: int
+    """When it ended."""
+    dropped: dict[str, int]
+    """For each, the episodes after which it was dropped, the earliest first."""
+    left_out: list[str]
+    """Those that couldn't be run to the end."""
+
+
 class Comparison(Record):
     """The result of `compare`: the runs, the verdicts, and what else differs between them."""
 
@@ -117,6 +161,13 @@ class Comparison(Record):
     warnings: list[str]
     margin: float | None = None
     """In points of success, or in percent of the first run's mean reward."""
+    success_reward: float | None = None
+    """The reward that counted as a success, where the runs were rescored."""
+    best: list[str] = Field(default_factory=list)
+    """The labels of the runs that aren't shown to be worse than any other."""
+    lead: Lead | None = None
+    """Null for one run, and where the runs are all of one race, whose own test decides `best`."""
+    race: Race | None = None
 
     @property
     def within_margin(self) -> bool:
@@ -133,3 +184,11 @@ class Comparison(Record):
         # A false "worse" is one tail of 5%, so the whole and the tasks add up to 5% between them.
         verdicts = [each.verdict for pair in self.pairs for each in (pair, *pair.tasks.values())]
         return faultier or unknown or disjoint or "a_better" in verdicts
+
+
+class Statement(NamedTuple):
+    """A verdict in words. `kind` is a pair's `verdict`, or of the leader `best` or `undecided`."""
+
+    kind: str
+    headline: str
+    details: list[str]

@@ -58,13 +58,18 @@ def paired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
     """
     gained, lost = int((b & ~a).sum()), int((a & ~b).sum())
     both, neither = int((a & b).sum()), int((~a & ~b).sum())
-    p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
+    p_value = _mcnemar(gained, lost)
     cross = float(both * neither - gained * lost)
     cross = max(cross - len(a) / 2, 0) if cross > 0 else cross
     margins = math.prod(int(side.sum()) for side in (a, ~a, b, ~b))
     interval = _newcombe(a, b, correlation=cross / math.sqrt(margins) if margins else 0)
     changes = b.astype(float) - a
     return Evidence("exact McNemar", changes.mean(), interval, p_value, changes.var())
+
+
+@functools.lru_cache(maxsize=1 << 16)  # The pairs of a large sweep have few different counts.
+def _mcnemar(gained: int, lost: int) -> float:
+    return float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
 
 
 def unpaired_success(a: np.ndarray, b: np.ndarray) -> Evidence:
@@ -198,11 +203,15 @@ def discounted(whole: Evidence, thinned: Evidence) -> Evidence:
     return Evidence(thinned.test, whole.difference, interval, p_value, whole.variance)
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """The p-values, adjusted so that the chance of any false verdict stays under alpha."""
+def holm(p_values: Sequence[float], family: int = 0) -> list[float]:
+    """The p-values, adjusted so that the chance of any false verdict stays under alpha.
+
+    `family` is the number of comparisons, if some weren't tested. Those count as p = 1.
+    """
+    family = family or len(p_values)
     adjusted, highest = [1.0] * len(p_values), 0.0
     for rank, position in enumerate(np.argsort(p_values)):
-        highest = max(highest, (len(p_values) - rank) * p_values[position])
+        highest = max(highest, (family - rank) * p_values[position])
         adjusted[position] = min(highest, 1.0)
     return adjusted
 

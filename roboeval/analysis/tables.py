@@ -7,13 +7,23 @@ import hashlib
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import SEPARATING_LINE, tabulate
 
-from roboeval.analysis.results import Comparison, Difference, Pair, PartScore, RunResult, TaskPair
-from roboeval.errors import counted, listed, percent_range, printable
+from roboeval.analysis.leader import leader_statement
+from roboeval.analysis.results import (
+    Comparison,
+    Difference,
+    Pair,
+    PartScore,
+    RunResult,
+    Statement,
+    TaskPair,
+)
+from roboeval.errors import counted, listed, percent_range, printable, readable
 from roboeval.store.score import describe_rule
 from roboeval.store.summary import PHASES
 
@@ -22,6 +32,7 @@ _ABSENT = "-"
 _BY_TASK, _ALSO_DIFFERENT = "By task", "Also different"
 _MARKS = {"a_better": "worse", "b_better": "better"}
 _LARGEST_DROPS = 3
+_SMALL_P = 0.0001
 
 
 class Table(NamedTuple):
@@ -91,7 +102,7 @@ def _score_cell(score: PartScore | RunResult | None, verdict: TaskPair | None) -
     if score is None:
         return _ABSENT
     if score.success_rate is None:
-        text = f"reward {score.avg_reward:.5g}"
+        text = f"reward {readable(score.avg_reward or 0)}"
     else:
         text = f"{score.successes}/{score.episodes}  {score.success_rate:.1%}"
         text += f" ({percent_range(score.success_ci95)})" if score.success_ci95 else ""
@@ -99,7 +110,7 @@ def _score_cell(score: PartScore | RunResult | None, verdict: TaskPair | None) -
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    """The tables of tasks, results, timings and other differences, less any that is empty."""
+    """The tables of tasks, results, failures, timings and differences, less any that is empty."""
     runs = comparison.runs
     changes = [[key, *map(_setting, values)] for key, values in comparison.differences.items()]
     by_task = [
@@ -108,6 +119,7 @@ def tables(comparison: Comparison) -> list[Table]:
     found = [
         Table(_BY_TASK, by_task),
         Table("Results", _result_rows(runs)),
+        Table("Failures", _failure_rows(runs)),
         *(
             Table(f"{title}, mean ms", _timing_rows(runs, key))
             for key, title in STEP_GROUPS.items()
@@ -123,7 +135,7 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
 
     def with_changes(values: Sequence[float | None], share: bool = False) -> list[str]:
         """Each number, and after the first its change from that, if it is of the same tasks."""
-        cells = _texts(values, "{:.1%}".format if share else "{:.5g}".format)
+        cells = _texts(values, "{:.1%}".format if share else readable)
         for at, value in enumerate(values[1:], start=1):
             if value is not None and values[0] is not None and _same_tasks([runs[0], runs[at]]):
                 cells[at] += f" ({_signed(value - values[0], share)})"
@@ -136,9 +148,15 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
         "95% interval": _texts(column("success_ci95"), percent_range),
         "success rule": _texts(column("success_rule"), describe_rule),
         "not ok": _texts([count or None for count in column("not_ok")]),
-        "reward": with_changes(column("avg_reward")),
-        "max reward": with_changes(column("avg_max_reward")),
     }
+    if any(column("success_ends_episodes")):
+        rows["reward (not comparable: success ends episodes)"] = _texts(
+            column("avg_reward"), readable
+        )
+    else:
+        rows["reward"] = with_changes(column("avg_reward"))
+    rows["max reward"] = with_changes(column("avg_max_reward"))
+    rows["steps to success"] = with_changes(column("avg_steps_to_success"))
     for stage in runs[0].stages:
         shares = [run.stages[stage] for run in runs]
         rows[f"reached stage {stage}"] = with_changes(shares, share=True)
@@ -148,6 +166,14 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
     if any(column("starved_steps")):
         rows["starved steps"] = with_changes(column("starved_steps"))
     return [[name, *cells] for name, cells in rows.items() if set(cells) != {_ABSENT}]
+
+
+def _failure_rows(runs: list[RunResult]) -> list[list[str]]:
+    totals = sum((Counter(run.failures) for run in runs), Counter())
+    return [
+        [ending, *_texts([run.failures.get(ending) for run in runs])]
+        for ending, _ in totals.most_common()
+    ]
 
 
 def _texts(values: Sequence[Any], as_text: Callable[[Any], str] = str) -> list[str]:
@@ -183,15 +209,13 @@ def _setting(value: Any) -> str:
 
 
 def _signed(change: float, share: bool) -> str:
-    return f"{100 * change:+.1f}" if share else f"{change:+.4g}"
+    if share:
+        return f"{100 * change:+.1f}"
+    return readable(change) if change < 0 else f"+{readable(change)}"
 
 
-class Statement(NamedTuple):
-    """A verdict in words. `kind` is the pair's `verdict`."""
-
-    kind: str
-    headline: str
-    details: list[str]
+def _p_text(p_value: float | None) -> str:
+    return f"{p_value:.2g}" if p_value and p_value >= _SMALL_P else f"< {_SMALL_P}"
 
 
 def verdicts(comparison: Comparison) -> list[Statement]:
@@ -223,7 +247,9 @@ def _verdict(
     basis = f"{a} paired episodes" if pair.paired else f"{a} and {b} episodes, unpaired"
     if len(pair.tasks) > 1 or not same_tasks:
         basis += f", in {counted(len(pair.tasks), 'task' if same_tasks else 'shared task')}"
-    holm = f", {pair.p_adjusted:.2g} after Holm's correction" if adjusted and pair.p_value else ""
+    holm = ""
+    if adjusted and pair.p_value:
+        holm = f", {_p_text(pair.p_adjusted)} after Holm's correction"
     details = [f"{_evidence(pair)}{holm}; {basis}"]
     if pair.reward.metric != pair.metric:
         no_test = "rewards aren't comparable, as some episodes were cut short"
@@ -262,7 +288,7 @@ def _task_sentences(pair: Pair) -> list[str]:
         if task.verdict in _MARKS:
             shown[task.verdict].append(
                 f"{_MARKS[task.verdict]} on {name}: {_evidence(task)}, "
-                f"{task.p_adjusted:.2g} after Holm's correction"
+                f"{_p_text(task.p_adjusted)} after Holm's correction"
             )
         elif task.difference < 0:
             drops.append(f"{name} {_signed(task.difference, task.metric == 'success')}")
@@ -296,11 +322,13 @@ def _evidence(found: Difference) -> str:
     if found.difference_ci95:
         low, high = (_signed(bound, share) for bound in found.difference_ci95)
         text += f" (95% interval {low} to {high})"
-    return text if found.test == "none" else f"{text}, {found.test} p = {found.p_value:.2g}"
+    if found.test == "none":
+        return text
+    return f"{text}, {found.test} p = {_p_text(found.p_value)}".replace("= <", "<")
 
 
 def as_text(comparison: Comparison) -> str:
-    """The tables and verdicts for a terminal."""
+    """The leader, the tables and the verdicts for a terminal."""
     labels = [printable(run.label) for run in comparison.runs]
     rows: list[Any] = []
     before = after = ""
@@ -316,19 +344,25 @@ def as_text(comparison: Comparison) -> str:
             after = "\n\n" + tabulate(cells, [table.title, *labels], disable_numparse=True)
         else:
             rows += [SEPARATING_LINE, [table.title], *cells] if rows else cells
-    lines = [before + tabulate(rows, ["", *labels], disable_numparse=True) + after]
-    for verdict in verdicts(comparison):
-        lines += ["", printable(verdict.headline), *(f"  {printable(d)}" for d in verdict.details)]
-    return "\n".join(lines)
+    blocks = [before + tabulate(rows, ["", *labels], disable_numparse=True) + after]
+    if leader := leader_statement(comparison):
+        blocks.insert(0, statement_text(leader))
+    return "\n\n".join([*blocks, *map(statement_text, verdicts(comparison))])
+
+
+def statement_text(statement: Statement) -> str:
+    """A statement for a terminal: its headline, then its details indented."""
+    return "\n  ".join(map(printable, [statement.headline, *statement.details]))
 
 
 def as_markdown(comparison: Comparison) -> str:
-    """The verdicts, tables and warnings as Markdown."""
+    """The leader, the verdicts, the tables and the warnings as Markdown."""
     blocks = [
         "\n".join(
             [f"**{_markdown(each.headline)}**\n", *(f"- {_markdown(d)}" for d in each.details)]
         )
-        for each in verdicts(comparison)
+        for each in (leader_statement(comparison), *verdicts(comparison))
+        if each
     ]
     for table in tables(comparison):
         header = [table.title, *(_markdown(run.label) for run in comparison.runs)]
@@ -384,8 +418,9 @@ def _csv_verdict(verdict: TaskPair | None) -> dict[str, Any]:
 def _csv_run_rows(comparison: Comparison) -> list[dict[str, Any]]:
     rows = []
     nested = {"success_ci95", "statuses", "stages", "timing", "tasks", "groups", "suites", "shared"}
+    last = ("incomplete", "success_ends_episodes", "avg_steps_to_success")
     for run, pair in zip(comparison.runs, [None, *comparison.pairs], strict=True):
-        row = run.model_dump(exclude={*nested, "incomplete"})
+        row = run.model_dump(exclude={*nested, "failures", *last})
         row["success_ci95_low"], row["success_ci95_high"] = run.success_ci95 or (None, None)
         row |= {f"reached_stage_{stage}": share for stage, share in run.stages.items()}
         row |= {f"{g}.{phase}": mean_ms(run, g, phase) for g in STEP_GROUPS for phase in PHASES}
@@ -395,7 +430,7 @@ def _csv_run_rows(comparison: Comparison) -> list[dict[str, Any]]:
             row["margin"] = pair and comparison.margin
             for key in ("within_margin", "margin_episodes_needed"):
                 row[key] = getattr(pair, key, None)
-        rows.append(row)
+        rows.append(row | {key: getattr(run, key) for key in last})
     return rows
 
 

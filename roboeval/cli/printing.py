@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,15 @@ import yaml
 from tabulate import SEPARATING_LINE, tabulate
 from tqdm import tqdm
 
+from roboeval.analysis.failures import endings, success_ends_episodes
 from roboeval.analysis.tables import mean_ms, verdicts
 from roboeval.config.policy import PolicySpec
 from roboeval.config.suite import SuiteProtocol, Task
-from roboeval.errors import counted, first_line, percent_range, printable
+from roboeval.errors import counted, first_line, percent_range, printable, readable
 from roboeval.store.manifest import Latency, Manifest
 from roboeval.store.run import Run, size_of
 from roboeval.store.score import Score, describe_rule
-from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary
+from roboeval.store.summary import PHASES, RolloutSummary, TimingSummary, mean_of
 
 if TYPE_CHECKING:  # A rollout doesn't wait for scipy.
     from roboeval.export.onnx_export import Export
@@ -54,7 +56,8 @@ def describe_run(run: Run) -> str:
         "latency": _latency(run, config),
         "success": _success(run, config["success_rule"]),
         "not ok": run.score.faults,
-        "reward": _reward(summary),
+        "failures": _failures(run),
+        "reward": _reward(run, summary),
     }
     phases = _phase_table(summary.timing_summary) + _percentiles(manifest.forward_step_ms)
     phases += _what_times_mean(manifest)
@@ -166,10 +169,18 @@ def short_path(path: str | Path) -> str:
     return os.path.relpath(path) if inside else str(path)
 
 
-def _reward(summary: RolloutSummary) -> str:
+def _failures(run: Run) -> str:
+    counts = Counter(endings([run])[0].values())
+    return "; ".join(f"{count} {ending}" for ending, count in counts.most_common())
+
+
+def _reward(run: Run, summary: RolloutSummary) -> str:
     rewards, best = summary.episode_rewards, summary.avg_max_reward
-    text = f"mean {summary.avg_reward:.6g}, from {min(rewards):.6g} to {max(rewards):.6g}"
-    return text if best is None else f"{text}; max reward {best:.3g} on average"
+    mean, low, high = map(readable, (summary.avg_reward or 0, min(rewards), max(rewards)))
+    text = f"mean {mean}, from {low} to {high}"
+    if success_ends_episodes(run):
+        text += " (success ends episodes, so a faster policy collects less)"
+    return text if best is None else f"{text}; max reward {readable(best)} on average"
 
 
 def _latency(run: Run, config: dict[str, Any]) -> str:
@@ -231,32 +242,30 @@ def _phase_table(timing: TimingSummary) -> str:
 
 def describe_cell(cell: Cell, run: Run) -> str:
     """A sweep's cell as one line, for a watch to print as each ends."""
-    row = _cell_row(cell, run)
+    [row] = _cell_rows({cell: run})
     label = row.pop("")
     return f"{label}: " + ", ".join(f"{name} {value}" for name, value in row.items())
 
 
 def describe_grid(sweep: Sweep) -> str:
     """A sweep as a table with a row for each cell, followed by those that were left out."""
-    rows = [_cell_row(cell, run) for cell, run in sweep.runs.items()]
-    return tabulate(rows, "keys", disable_numparse=True) + _left_out(sweep)
+    return tabulate(_cell_rows(sweep.runs), "keys", disable_numparse=True) + _left_out(sweep)
 
 
 def describe_race(sweep: Sweep, outcome: Outcome) -> str:
     """A race as a table with each cell's fate, followed by the winner or those still tied."""
-    names = ", ".join(printable(cell.label) for cell in outcome.standing)
-    if len(outcome.standing) > 1:
-        kept, ending = "tied", f"Still tied at the budget: {names}"
-    elif sweep.failures:  # What wasn't run wasn't beaten.
-        kept, ending = "remains", f"{names or 'No cell'} remains"
+    standing = [cell for cell, result in outcome.items() if result not in ("dropped", "left out")]
+    names = ", ".join(printable(cell.label) for cell in standing)
+    if "winner" in outcome.values():
+        ending = f"{names} wins"
+    elif "tied" in outcome.values():
+        ending = f"Still tied at the budget: {names}"
     else:
-        kept, ending = "winner", f"{names} wins"
-    results = dict.fromkeys(outcome.standing, kept) | dict.fromkeys(outcome.dropped, "dropped")
-    rows = []
-    for cell, run in sweep.runs.items():
-        row = _cell_row(cell, run)
+        ending = f"{names or 'No cell'} remains"
+    rows = _cell_rows(sweep.runs)
+    for cell, row in zip(sweep.runs, rows, strict=True):
         del row["95% interval"]  # It assumes a number of episodes that was fixed beforehand.
-        rows.append(row | {"race": results.get(cell, "left out")})
+        row["race"] = outcome[cell]
     used = sum(len(run.episodes) for run in sweep.runs.values())
     table = tabulate(rows, "keys", disable_numparse=True)
     return f"{table}\n\n{ending}, after {used} episodes in all.{_left_out(sweep)}"
@@ -267,14 +276,22 @@ def _left_out(sweep: Sweep) -> str:
     return "\n  ".join(["\n\nLeft out:", *lines]) if lines else ""
 
 
-def _cell_row(cell: Cell, run: Run) -> dict[str, object]:
+def _cell_rows(runs: Mapping[Cell, Run]) -> list[dict[str, object]]:
+    # Where success ends episodes, the summed reward falls as a policy gets better.
+    summed = not any(map(success_ends_episodes, runs.values()))
+    return [_cell_row(cell, run, summed) for cell, run in runs.items()]
+
+
+def _cell_row(cell: Cell, run: Run, summed: bool) -> dict[str, object]:
     score = run.score
+    reward = run.avg_reward if summed else mean_of(each.max_reward for each in run.episodes)
+    shown = "-" if reward is None else readable(reward)
     return {
         "": printable(cell.label),
         "episodes": score.episodes,
         "success": "-" if score.success_rate is None else f"{score.success_rate:.1%}",
         "95% interval": percent_range(score.success_ci95) if score.success_ci95 else "-",
-        "reward": f"{run.avg_reward:.6g}" + (" (cut short)" if score.not_ok else ""),
+        "reward" if summed else "max reward": shown + (" (cut short)" if score.not_ok else ""),
         "not ok": score.not_ok,
     }
 
@@ -385,16 +402,16 @@ def _attempt(attempt: Attempt, reduction: Reduction) -> str:
     facts = {"recipe": f"{attempt.recipe} in {reduction.precision}"}
     if attempt.megabytes and attempt.call_ms:
         (full_mb, mb), (full_ms, ms) = attempt.megabytes, attempt.call_ms
-        facts["size"] = f"{mb:.3g} MB, from {full_mb:.3g} MB"
+        facts["size"] = f"{readable(mb)} MB, from {readable(full_mb)} MB"
         facts["a call"] = (
-            f"{ms:.3g} ms, from {full_ms:.3g} ms in fp32 ONNX: {full_ms / ms:.2f}x as fast "
-            f"({reduction.device}, one thread)"
+            f"{readable(ms)} ms, from {readable(full_ms)} ms in fp32 ONNX: "
+            f"{full_ms / ms:.2f}x as fast ({reduction.device}, one thread)"
         )
     if attempt.max_abs_error is not None:
         facts["actions"] = f"differ by up to {attempt.max_abs_error:.2g} on the same inputs"
     if attempt.metric and attempt.scores and attempt.seeds:
         before, after = (
-            format(score, ".1%" if attempt.metric == "success" else ".6g")
+            f"{score:.1%}" if attempt.metric == "success" else readable(score)
             for score in attempt.scores
         )
         facts[attempt.metric] = (
@@ -473,12 +490,12 @@ def _scores(closed_loop: ClosedLoop) -> str:
         {
             "": run.label,
             "success": None if run.successes is None else f"{run.successes}/{run.episodes}",
-            "reward": run.avg_reward,
+            "reward": None if run.avg_reward is None else readable(run.avg_reward),
             "ms a call": mean_ms(run, "model_forward_steps_ms", "inference"),
         }
         for run in closed_loop.comparison.runs
     ]
-    return tabulate(rows, "keys", floatfmt=("", "", ".6g", ".3f"), missingval="-")
+    return tabulate(rows, "keys", floatfmt=".3f", missingval="-", disable_numparse=[2])
 
 
 def _divergence(closed_loop: ClosedLoop) -> str:

@@ -38,7 +38,7 @@ def compare_command(
     ] = False,
     margin: shared.Margin = None,
 ) -> None:
-    """Compare each later run with the first, and say whether the data can tell them apart.
+    """Say which run is best, and whether the data can tell each later run from the first.
 
     \b
     Example:

@@ -91,7 +91,8 @@ def sweep_command(
                     print(describe_cell(cell, sweep.runs[cell]), flush=True)
             finally:  # Ctrl-C is the usual way to end a watch.
                 if sweep.runs:
-                    _conclude(sweep, f"\n{describe_grid(sweep)}")
+                    print()
+                    _conclude(sweep, describe_grid(sweep))
         elif race:
             outcome = run_race(sweep, sources, round_size)
             sweep.raise_if_nothing_ran()
@@ -104,7 +105,12 @@ def sweep_command(
 
 
 def _conclude(sweep: Sweep, standings: str) -> None:
+    from roboeval.analysis.leader import leader_statement
+    from roboeval.analysis.tables import statement_text
     from roboeval.cli.printing import short_path
 
+    comparison = sweep.compare()
+    if leader := leader_statement(comparison):
+        print(statement_text(leader), end="\n\n")
     print(standings, end="\n\n", flush=True)
-    print(f"report  {short_path(sweep.conclude())}")
+    print(f"report  {short_path(sweep.conclude(comparison))}")

@@ -19,6 +19,7 @@ FORMAT_VERSION = 2
 """The newest. Only a run of several tasks has it, so that release 1 refuses to pool them."""
 
 RunStatus = Literal["running", "finished", "interrupted", "failed"]
+RaceResult = Literal["winner", "tied", "remains", "dropped", "left out"]
 
 
 class CheckpointRecord(Record):
@@ -97,6 +98,20 @@ class SharedCalls(Record):
     """From the arrival of an episode's inputs to the start of their call. It is in no phase."""
 
 
+class RaceRecord(Record):
+    """How a run fared in a race."""
+
+    ended_at: datetime
+    """The same in all the runs of one race, like the two counts."""
+    entrants: int
+    standing: int
+    """How many were neither dropped nor left out."""
+    result: RaceResult
+    """`remains` is the last one standing where another was left out, and so wasn't beaten."""
+    episodes: int
+    """Of each task, when it was dropped or the race ended."""
+
+
 class TaskRecord(Task):
     """A task as it was run, with its step limit settled, and its score."""
 
@@ -133,6 +148,8 @@ class Manifest(Record):
     timing_method: str
     raced: bool = False
     """Whether a race decided when it stopped, which fixed-sample statistics don't allow for."""
+    race: RaceRecord | None = None
+    """Null until its race has ended, and again once the run has been resumed."""
     score: Score
     """Of the whole run. Its rate is the mean over the tasks."""
     suites: dict[str, Score] = {}

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from datetime import datetime
 
 from roboeval.analysis.matching import match
 from roboeval.analysis.statistics import survivors
-from roboeval.errors import ConfigError, RunFailedError
+from roboeval.errors import ConfigError, RunFailedError, RunFolderError
+from roboeval.store import layout
+from roboeval.store.files import write_record
+from roboeval.store.manifest import RaceRecord, RaceResult, read_manifest
 from roboeval.store.run import Run
 from roboeval.sweep.grid import Cell, Source
 from roboeval.sweep.sweep import Sweep
@@ -19,14 +23,8 @@ ROUND_SHARE = 4
 """A round is at most 1/4 of the episodes so far, or the smallest round if that is more."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How a race ended. A cell in neither list couldn't be run to the end."""
-
-    standing: list[Cell]
-    """The winner, or those that were still tied when the budget ran out."""
-    dropped: list[Cell]
-    """Those shown to be worse than another."""
+Outcome = dict[Cell, RaceResult]
+"""How each cell that ran fared."""
 
 
 def round_ends(smallest: int, budget: int) -> Iterator[int]:
@@ -43,7 +41,10 @@ def round_ends(smallest: int, budget: int) -> Iterator[int]:
 
 
 def run_race(sweep: Sweep, sources: Sequence[Source], round_size: int) -> Outcome:
-    """Run the cells in rounds of at least `round_size` episodes, into `sweep.runs`."""
+    """Run the cells in rounds of at least `round_size` episodes, into `sweep.runs`.
+
+    Each run's `run.json` is left with its result, from which a later `compare` tells the same.
+    """
     alive, runs = sweep.cells(sources), sweep.runs
     if len(alive) + len(sweep.failures) < 2:
         raise ConfigError("A race needs two checkpoints or settings at least.")
@@ -73,7 +74,37 @@ def run_race(sweep: Sweep, sources: Sequence[Source], round_size: int) -> Outcom
                 dropped.append(cell)
         if len(alive) < 2:
             break
-    return Outcome(alive, dropped)
+    kept: RaceResult = "tied"
+    if len(alive) < 2:
+        kept = "remains" if sweep.failures else "winner"  # What wasn't run wasn't beaten.
+    outcome: Outcome = dict.fromkeys(runs, "left out")
+    outcome.update(dict.fromkeys(alive, kept))
+    outcome.update(dict.fromkeys(dropped, "dropped"))
+    _store(sweep, outcome, standing=len(alive))
+    return outcome
+
+
+def _store(sweep: Sweep, outcome: Outcome, standing: int) -> None:
+    ended_at = datetime.now().astimezone()
+    entrants = len({cell.label for cell in outcome} | {each.label for each in sweep.failures})
+    for cell, result in outcome.items():
+        run = sweep.runs[cell]
+        assert run.manifest is not None
+        episodes = len(run.episodes) // max(len(run.tasks), 1)
+        record = RaceRecord(
+            ended_at=ended_at,
+            entrants=entrants,
+            standing=standing,
+            result=result,
+            episodes=episodes,
+        )
+        sweep.runs[cell] = replace(run, manifest=run.manifest.model_copy(update={"race": record}))
+        try:
+            with layout.writing(run.path):
+                stored = read_manifest(run.path).model_copy(update={"race": record})
+                write_record(run.path / layout.MANIFEST, stored)
+        except RunFolderError as error:
+            log.warning("The race's result for %s isn't stored: %s", cell.label, error)
 
 
 def _check_scored(cell: Cell, run: Run) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.report.page import write_report
+from roboeval.analysis.results import Comparison
 from roboeval.config.layers import ConfigSource
 from roboeval.engine.request import results_folder
 from roboeval.engine.workers.processes import Workers
@@ -107,16 +108,19 @@ class Sweep:
         if self.failures and not self.runs:
             raise self.failures[0].error
 
-    def write_report(self) -> Path:
+    def compare(self) -> Comparison:
+        """The comparison of the cells so far."""
+        return compare_runs(list(self.runs.values()), None, [cell.label for cell in self.runs])
+
+    def write_report(self, comparison: Comparison | None = None) -> Path:
         """Write the HTML report of the cells so far, and return its path."""
         runs = list(self.runs.values())
-        comparison = compare_runs(runs, None, [cell.label for cell in self.runs])
-        return write_report(runs, comparison, self.grid.out / "report.html")
+        return write_report(runs, comparison or self.compare(), self.grid.out / "report.html")
 
-    def conclude(self) -> Path:
+    def conclude(self, comparison: Comparison) -> Path:
         """Give the warnings about the sweep as a whole, and write its report."""
         _warn_of_edits(self.runs.values())
-        return self.write_report()
+        return self.write_report(comparison)
 
     def _bad_setting(self, cells: Sequence[Cell]) -> RoboevalError | None:
         """The error of one checkpoint's first new cell that fails because of its setting."""

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from roboeval.analysis.comparison import compare_runs
+from roboeval.analysis.leader import leader_statement
 from roboeval.analysis.matching import match
 from roboeval.analysis.pairs import judge
 from roboeval.analysis.statistics import survivors
@@ -250,6 +252,40 @@ def false_suite_verdicts(kind, trials):
         )
     print(f"\n{kind}:", ", ".join(f"{name} {n / trials:.1%}" for name, n in false.items()))
     return false
+
+
+def field(draw, losses, count, apart=0):
+    """A run for each loss. They pair, unless their first seeds are `apart`."""
+
+    def sample(rng):
+        drawn = [draw(rng, count, loss) for loss in losses]
+        return [run_of(each, metric_of(each), at * apart) for at, each in enumerate(drawn)]
+
+    return sample
+
+
+FIELDS = {
+    "equal": (5, field(successes(0.6), [0] * 5, 60)),
+    "equal, unpaired": (4, field(successes(0.6), [0] * 4, 60, ELSEWHERE)),
+    # Each clear verdict lowers the bar that Holm's method sets for the rest.
+    "two equal, above three far apart": (2, field(successes(0.9), [0, 0, 0.3, 0.6, 0.9], 100)),
+    "two equal rewards, above two far apart": (2, field(bell, [0, 0, 0.5, 1], 50)),
+    "equal suites": (3, lambda rng: [rates(RATES, 10)(rng, 0)[0] for _ in range(3)]),
+}
+"""Each with the number of its first runs that are equally good, and better than any others."""
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+def test_at_most_5_percent_of_rankings_rule_out_a_best_run(kind):
+    rng, (equals, sample) = np.random.default_rng(0), FIELDS[kind]
+    false = {"ruled out": 0, "crowned": 0}
+    for _ in range(SUITE_TRIALS):
+        runs = sample(rng)
+        found = compare_runs(runs, None, "abcde"[: len(runs)])
+        false["ruled out"] += not set("abcde"[:equals]) <= set(found.best)
+        false["crowned"] += leader_statement(found).kind == "best"
+    print(f"\n{kind}:", ", ".join(f"{name} {n / SUITE_TRIALS:.1%}" for name, n in false.items()))
+    assert max(false.values()) <= stats.binom.isf(0.01, SUITE_TRIALS, 0.05), false
 
 
 @pytest.mark.parametrize("rate", [0.6, 0.9])

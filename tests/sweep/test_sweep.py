@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboeval import compare, load_run
+from roboeval.analysis.leader import leader_statement
 from roboeval.analysis.statistics import survivors
 from roboeval.engine import preflight
 from roboeval.engine.workers.processes import Workers
@@ -119,6 +120,37 @@ def test_a_race_names_those_still_tied(cli, training_run):
     result = cli("sweep", training_run, "--race", "--episodes=17")
     assert "Still tied at the budget: step2, step3" in result.out
     assert [len(load_run(cell).episodes) for cell in cells()] == [10, 17, 17]
+    said = leader_statement(compare("runs/x/sweep"))
+    assert said.headline == "step2 and step3 were still tied when the race ended after 17 episodes."
+    assert (said.kind, said.details[0]) == ("undecided", "Dropped after 10 episodes: step1.")
+    assert result.out.startswith(f"{said.headline}\n  {said.details[0]}\n")
+
+
+def test_a_later_comparison_names_the_winner_that_the_race_did(cli, training_run):
+    # Eight straight wins drop a cell from a race, and are too few for the test of one pair.
+    write_onnx("runs/x/step0.onnx", AWAY, SEEK_GOAL)
+    result = cli("sweep", training_run, "--race", "--round-size=4", "--episodes=100")
+    found = compare("runs/x/sweep")
+    assert found.pairs[1].verdict == "undecided"
+    assert (found.best, found.race.dropped) == (["step2"], {"step0": 8, "step1": 8})
+    said = leader_statement(found)
+    assert (said.kind, said.headline) == ("best", "step2 won the race after 8 episodes.")
+    assert result.out.startswith(said.headline)
+    assert compare(*cells()[1:]).best == ["step2"]
+    assert compare(*cells()[:2]).race is None
+    assert compare("runs/x/sweep", success_reward=0).race is None
+
+    cli("rollout", "--ckpt=step2", "--episodes=8", "--no-video", "-o", "outsider")
+    wider = compare("runs/x/sweep", "outsider")
+    assert (leader_statement(wider).kind, len(wider.race.dropped)) == ("undecided", 2)
+    cli("rollout", "--resume", cells()[2], "--episodes=9")
+    assert compare("runs/x/sweep").race is None
+
+
+def test_a_sweep_ends_by_leading_with_its_best_cell(cli, training_run):
+    out = cli("sweep", training_run, "--episodes=6", "--stop-on-success").out
+    assert out.startswith("step2 is the best with 100.0% success, and is shown to beat step1.\n")
+    assert "max reward" in out
 
 
 def test_watch_takes_each_checkpoint_once_it_is_whole(cli, training_run, monkeypatch):
@@ -268,6 +300,10 @@ def test_a_race_names_no_winner_over_a_checkpoint_that_was_deleted(cli, training
     assert "step1 remains" in result.out
     assert "step2.onnx has been deleted" in result.out
     assert "wins" not in result.out
+    found = compare("runs/x/sweep")
+    assert (found.best, found.race.left_out) == (["step1", "step2"], ["step2"])
+    assert result.out.startswith(leader_statement(found).headline)
+    assert leader_statement(found).kind == "undecided"
 
 
 @pytest.fixture

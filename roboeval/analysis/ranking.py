@@ -1,0 +1,165 @@
+"""Which runs are best: by the tests of all their pairs, or by the race that they ran."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from roboeval.analysis.pairs import contest
+from roboeval.analysis.results import Lead, Metric, Race, RunResult
+from roboeval.analysis.statistics import ALPHA, holm
+from roboeval.store.manifest import RaceRecord
+from roboeval.store.run import Run
+
+_ALWAYS_TESTED = math.comb(20, 2)
+_WORK, _WORK_OF_A_TASK = 1_000_000, 100
+"""In episodes matched. Past 20 runs, tests of success go on until they have done that much."""
+
+
+class Ranking(NamedTuple):
+    """The keys of a `Comparison` that say which runs are best."""
+
+    best: list[str]
+    lead: Lead | None = None
+    race: Race | None = None
+
+
+class _Entrant(NamedTuple):
+    """An aligned run with its result."""
+
+    run: Run
+    result: RunResult
+
+    @property
+    def label(self) -> str:
+        return self.result.label
+
+    @property
+    def environment(self) -> str | None:
+        """That of a plain run, whose task has no name to tell it by."""
+        manifest = self.run.manifest
+        return manifest.task if manifest and not manifest.is_suite else None
+
+
+def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
+    """Rank aligned runs, given the result of each."""
+    entrants = [_Entrant(*each) for each in zip(runs, results, strict=True)]
+    labels = [each.label for each in entrants]
+    if len(entrants) == 1:
+        return Ranking(labels)
+    race = _race(entrants)
+    if race and len(race.standing) + len(race.dropped) + len(race.left_out) == len(entrants):
+        return Ranking([label for label in labels if label not in race.dropped], race=race)
+
+    unranked = {each.label: flaw for each in entrants if (flaw := _flaw(each.result))}
+    sound = [each for each in entrants if each.label not in unranked]
+    metric = _metric([each.result for each in sound])
+    sound.sort(key=lambda each: each.result.mean(metric), reverse=True)
+    wins, tested = _wins(sound, metric, len(entrants))
+    losers = {loser for _, loser in wins}
+    if all(each.label in losers for each in sound):  # Pairs on different seeds can form a circle.
+        wins, losers = [], set()
+
+    leaders = []
+    withheld = _mismatch(sound) if len(sound) > 1 else "fewer than two can be ranked"
+    if not withheld:
+        scores = {e.label: e.result.mean(metric) for e in sound if e.label not in losers}
+        top = max(scores.values())
+        leaders = [label for label, score in scores.items() if math.isclose(score, top)]
+    beaten = {loser for winner, loser in wins if winner in leaders}
+    lead = Lead(
+        metric=metric,
+        leaders=leaders,
+        beaten=[label for label in labels if label in beaten],
+        withheld=withheld,
+        unranked=unranked,
+        pairs_tested=tested,
+    )
+    return Ranking([label for label in labels if label not in losers], lead, race)
+
+
+def _flaw(result: RunResult) -> str | None:
+    """Why a run gets no verdict against any other."""
+    if result.unsettled:
+        return "some episodes ended in an error or a timeout"
+    return result.incomplete
+
+
+def _mismatch(entrants: Sequence[_Entrant]) -> str | None:
+    """Why these runs' scores don't measure the same thing, so that none of them is the best."""
+    if len({frozenset(each.result.tasks) for each in entrants}) > 1:
+        return "the runs have different tasks"
+    if len({each.environment for each in entrants} - {None}) > 1:
+        return "the runs are of different environments"
+    if len({each.result.success_rate is None for each in entrants}) > 1:
+        return "only some of the runs have a success signal"
+    return None
+
+
+def _metric(results: Sequence[RunResult]) -> Metric:
+    if all(each.success_rate is not None for each in results):
+        return "success"
+    return "max_reward" if any(each.success_ends_episodes for each in results) else "reward"
+
+
+def _wins(
+    sound: Sequence[_Entrant], metric: Metric, runs: int
+) -> tuple[list[tuple[str, str]], int]:
+    """The winner and the loser of each pair with a verdict, and how many pairs were tested.
+
+    Args:
+        sound: The runs that can have a verdict, the highest score first. Where there are too many
+            pairs to test, those of the highest scores are.
+        runs: How many there are in all. Holm's correction counts every pair of them.
+    """
+    most = max(_ALWAYS_TESTED, len(sound) - 1)
+    if sound and metric == "success":
+        tasks = max(len(each.result.tasks) for each in sound) or 1
+        episodes = max(each.result.episodes for each in sound)
+        most = max(most, _WORK // (episodes + _WORK_OF_A_TASK * tasks))
+    candidates = itertools.islice(itertools.combinations(sound, 2), most)
+    pairs = [pair for pair in candidates if not _mismatch(pair)]
+    contests = [contest(a.run, b.run, ALPHA / (runs - 1)) for a, b in pairs]
+    adjusted = holm([each.p_value for each in contests], family=math.comb(runs, 2))
+    wins = [
+        (b.label, a.label) if found.b_is_ahead else (a.label, b.label)
+        for (a, b), found, p_adjusted in zip(pairs, contests, adjusted, strict=True)
+        if p_adjusted < ALPHA
+    ]
+    return wins, len(pairs)
+
+
+def _race(entrants: Sequence[_Entrant]) -> Race | None:
+    """The latest race of two or more of these runs, if all that it left standing are here."""
+    races: dict[datetime, dict[str, RaceRecord]] = {}
+    seen = set()
+    for each in entrants:
+        record = each.run.manifest and each.run.manifest.race
+        if not record or each.run.path in seen:
+            continue
+        seen.add(each.run.path)
+        if record.result == "left out" or not each.result.incomplete:
+            races.setdefault(record.ended_at, {})[each.label] = record
+    if not races or len(records := races[max(races)]) < 2:
+        return None
+
+    def ended_as(*results: str) -> list[str]:
+        return [label for label, record in records.items() if record.result in results]
+
+    standing, any_record = ended_as("winner", "tied", "remains"), next(iter(records.values()))
+    if len(standing) != any_record.standing:
+        return None
+    dropped = sorted(ended_as("dropped"), key=lambda label: records[label].episodes)
+    if len(dropped) == len(records):
+        return None
+    return Race(
+        entrants=any_record.entrants,
+        winner=next(iter(ended_as("winner")), None),
+        standing=standing,
+        episodes=max(record.episodes for record in records.values()),
+        dropped={label: records[label].episodes for label in dropped},
+        left_out=ended_as("left out"),
+    )
