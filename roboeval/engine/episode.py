@@ -71,6 +71,8 @@ def run_steps(
 
         transfer_s = inference_s = 0.0
         if inputs is not None:
+            if step == 0:
+                recorder.first_frames = frames
             outputs, batch_index, transfer_s, inference_s = yield inputs
             resumed = clock()
             schedule.take(step, decoder.chunk(outputs, batch_index, state))
@@ -87,8 +89,6 @@ def run_steps(
         env_step = stepped - decided
         loop_total = clock() - started - (resumed - prepared) + transfer_s + inference_s
         times = obs_read, preprocess, inference, env_step, loop_total
-        if step == 0:
-            recorder.first_frames = frames
         recorder.add(action, result, inputs is not None, times)
         builder.after_step(action, result.reward)
         if result.terminated or result.truncated or (result.success and config.stop_on_success):

@@ -20,12 +20,18 @@ from roboeval.errors import (
     storable,
     users_traceback,
 )
-from roboeval.policy.inputs import Frames
+from roboeval.policy.inputs import Frames, pictures_of
 from roboeval.sim.control import Hold
 from roboeval.sim.env import Env, Replayable, Snapshot, StepResult, as_flag
 from roboeval.sim.mujoco.simulation import check_stable, unwatched_data
 from roboeval.sim.video import stack_snapshots
-from roboeval.store.episode import Episode, Status, write_episode, write_first_frames
+from roboeval.store.episode import (
+    Episode,
+    Status,
+    write_episode,
+    write_first_frames,
+    write_policy_views,
+)
 from roboeval.store.summary import PHASES
 
 _EPISODES_WITH_FRAMES = 3
@@ -48,7 +54,7 @@ class Recorder:
 
     def __init__(self, plan: Plan, trial: Trial, *after_step: Callable[[], None]) -> None:
         self._trial, self._task = trial, plan.tasks[trial.task]
-        self._success_rule = plan.config.success_rule
+        self._spec, self._success_rule = plan.spec, plan.config.success_rule
         self._keeps_frames = trial.number < max(_EPISODES_WITH_FRAMES, len(plan.tasks))
         self.instruction = self._task.task.instruction
         self.start_hash: str | None = None
@@ -112,6 +118,9 @@ class Recorder:
         if self.first_frames and self._keeps_frames:
             frames = {f"{name} {w}x{h}": v for (name, (w, h)), v in self.first_frames.items()}
             write_first_frames(folder, frames)
+        # Also where `record` leaves this episode out, since a resume may add its videos.
+        if self.first_frames and (self._keeps_frames or self._task.cameras):
+            write_policy_views(folder, pictures_of(self._spec, self.first_frames))
         write_episode(folder, episode, states | trajectory, times_ms)
         return episode
 

@@ -54,10 +54,37 @@ def _views(spec: InputSpec) -> list[View]:
     return [(camera, spec.size) for camera in spec.cameras if spec.size]
 
 
-def views_of(spec: PolicySpec) -> list[View]:
-    """Each camera and size that a policy reads."""
-    parts = (part for each in spec.inputs.values() for part in each.parts)
-    return list(dict.fromkeys(view for part in parts for view in _views(part)))
+def _is_due(spec: InputSpec, steps_to_call: int) -> bool:
+    """Whether a call that is this many steps away will consume the input's present value."""
+    return steps_to_call < (spec.history or 1)
+
+
+def views_of(spec: PolicySpec, steps_to_call: int = 0) -> list[View]:
+    """Each camera and size that a policy reads, in the order in which they are drawn.
+
+    Args:
+        steps_to_call: Ahead of a call, only the inputs with a history are read.
+    """
+    due = (each for each in spec.inputs.values() if _is_due(each, steps_to_call))
+    return list(dict.fromkeys(view for each in due for part in each.parts for view in _views(part)))
+
+
+def pictures_of(spec: PolicySpec, frames: Frames) -> dict[str, np.ndarray]:
+    """What each image input makes of one step's frames, before any arithmetic or `transform`.
+
+    Each is uint8 [height, width, 3]. The cameras of one input stand side by side.
+    """
+    pictures = {}
+    for name, each in spec.inputs.items():
+        tiles = [
+            _reshaped(frames[view], _geometry(part)) for part in each.parts for view in _views(part)
+        ]
+        if tiles:
+            height = max(map(len, tiles))
+            pictures[name] = np.hstack(
+                [np.pad(tile, ((0, height - len(tile)), (0, 0), (0, 0))) for tile in tiles]
+            )
+    return pictures
 
 
 def instruction_value(spec: InputSpec, text: str) -> np.ndarray:
@@ -105,7 +132,6 @@ class _Input:
         self.read = _reader(spec, past)
         self.depth = spec.history or 1
         self.keys = [key for part in spec.parts for key in part.state or ()]
-        self.views = [view for part in spec.parts for view in _views(part)]
         self.recent: deque[np.ndarray] = deque(maxlen=self.depth)
 
     def value(self) -> np.ndarray:
@@ -135,7 +161,7 @@ class InputBuilder:
     """
 
     def __init__(self, spec: PolicySpec, env: EnvSpec, seed: int, instruction: str = "") -> None:
-        self._past = _Past(spec, env, seed, instruction)
+        self._spec, self._past = spec, _Past(spec, env, seed, instruction)
         self._inputs = {name: _Input(each, self._past) for name, each in spec.inputs.items()}
         self._mask = [spec.action.mask] if spec.action.mask else []
         self._carried = spec.carried_outputs
@@ -144,10 +170,11 @@ class InputBuilder:
     def needs(self, steps_to_call: int) -> Needs:
         """What to read from the environment when the next call is this many steps away."""
         if steps_to_call not in self._due:
-            due = [each for each in self._inputs.values() if steps_to_call < each.depth]
+            specs = self._spec.inputs
+            due = [self._inputs[name] for name in specs if _is_due(specs[name], steps_to_call)]
             keys = [key for each in due for key in each.keys]
             keys += self._mask if steps_to_call == 0 else []
-            views = dict.fromkeys(view for each in due for view in each.views)
+            views = views_of(self._spec, steps_to_call)
             self._due[steps_to_call] = due, Needs(tuple(dict.fromkeys(keys)), tuple(views))
         return self._due[steps_to_call][1]
 
@@ -239,8 +266,7 @@ def _built_in_transform(spec: InputSpec) -> Transform:
         return functools.partial(np.array, dtype=dtype)
 
     def transform(value: np.ndarray) -> np.ndarray:
-        for change in geometry:
-            value = change(value)
+        value = _reshaped(value, geometry)
         if spec.one_hot:
             value = np.asarray(value)[..., None] == np.arange(spec.one_hot)
         if spec.shape:
@@ -290,6 +316,12 @@ def _geometry(spec: InputSpec) -> list[Transform]:
         scale = _padded if spec.pad else _resized
         changes.append(functools.partial(scale, size=spec.resize, interpolation=spec.interpolation))
     return changes
+
+
+def _reshaped(frame: np.ndarray, geometry: list[Transform]) -> np.ndarray:
+    for change in geometry:
+        frame = change(frame)
+    return frame
 
 
 def _middle(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Literal, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 from pydantic_core import to_json
@@ -117,6 +118,29 @@ def write_first_frames(folder: Path, frames: Mapping[str, np.ndarray]) -> None:
 def read_first_frames(folder: Traversable) -> dict[str, np.ndarray]:
     """The frames that the policy saw first, uint8 [height, width, 3]. Empty if none were kept."""
     return _read_arrays(folder / FIRST_FRAMES) if (folder / FIRST_FRAMES).is_file() else {}
+
+
+def write_policy_views(folder: Path, pictures: Mapping[str, np.ndarray]) -> None:
+    """Write a PNG for each image input, from uint8 [height, width, 3] by the input's name."""
+    for name, picture in pictures.items():
+        from PIL import Image  # A policy that reads no camera needn't wait for it.
+
+        with atomic(folder / layout.policy_view_name(name, ".png")) as file:
+            Image.fromarray(picture).save(file, "PNG", compress_level=1)
+
+
+def policy_views(folder: Traversable, suffix: str) -> dict[str, Traversable]:
+    """An episode's files that show what the model got, by the input's name, sorted.
+
+    Args:
+        suffix: `.png` for the first frames, or `.mp4` for the videos.
+    """
+    files = folder.iterdir() if folder.is_dir() else ()
+    return {
+        unquote(file.name.removeprefix(layout.POLICY_VIEW).removesuffix(suffix)): file
+        for file in sorted(files, key=lambda file: file.name)
+        if file.name.startswith(layout.POLICY_VIEW) and file.name.endswith(suffix)
+    }
 
 
 class StepTimes(NamedTuple):

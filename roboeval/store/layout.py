@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -22,10 +23,12 @@ MANIFEST = "run.json"
 EPISODE = "episode.json"
 TRAJECTORY = "trajectory.npz"
 TIMING = "timing.json"
+POLICY_VIEW = "policy_view_"
 EPISODE_FOLDER = re.compile(r"ep(\d+)")
 LOCK = ".lock"
 _PATIENCE_S = 0.25  # `is_locked` holds the lock for an instant, which mustn't turn a writer away.
 _SPARE_FILES = 256
+_MOST_NAME_BYTES = 200  # A file's name may have 255, and a partial file's is longer than its own.
 
 
 def episode_name(index: int) -> str:
@@ -60,6 +63,14 @@ def checkpoint_folder(sha256: str) -> str:
 def video_name(camera: str) -> str:
     """The name of an episode's video from one camera."""
     return f"rollout_{safe_name(camera)}.mp4"
+
+
+def policy_view_name(input_name: str, suffix: str) -> str:
+    """The name of an episode's picture (`.png`) or video (`.mp4`) of one image input."""
+    name = safe_name(input_name).encode()
+    if len(name) > _MOST_NAME_BYTES:
+        name = name[:_MOST_NAME_BYTES] + f"-{zlib.crc32(name):08x}".encode()
+    return f"{POLICY_VIEW}{name.decode(errors='ignore')}{suffix}"
 
 
 def safe_name(name: str) -> str:
