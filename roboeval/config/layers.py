@@ -143,7 +143,7 @@ def _add_implied_keys(layer: Layer) -> None:
     for key, opposite in (("deterministic", "stochastic"), ("stochastic", "deterministic")):
         if layer.get(key):
             layer[opposite] = False
-    if layer.get("camera"):
+    if layer.get("camera") or layer.get("record"):
         layer.setdefault("no_video", False)
 
 

@@ -13,7 +13,7 @@ from roboeval.engine.episode import Reply, run_steps
 from roboeval.engine.plan import Plan, Stream, Trial, derived_seed, seed_globals
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.repeatability import Opening, check_repeatable
-from roboeval.engine.videos import LiveVideo
+from roboeval.engine.videos import LiveVideo, gets_videos
 from roboeval.policy.base import Arrays, Model
 from roboeval.sim.env import as_flag
 from roboeval.store import layout
@@ -93,9 +93,9 @@ class Evaluator:
                     raise
                 except BaseException as error:  # The episode's status; the run goes on.
                     failure = error
-                video.finish()
                 episode = recorder.save(folder, failure)
-                video.raise_any_failure()
+                if gets_videos(episode, self.plan.config):
+                    video.finish()
         return episode
 
 

@@ -47,6 +47,9 @@ class Progress:
             log.info("%s", episode.traceback.rstrip())
         self._episodes.update()
 
+    def expect_videos(self, count: int) -> None:
+        self._videos.total = count
+
     def videos_done(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
             log.info("%s  video recorded", layout.episode_name(trial.number))

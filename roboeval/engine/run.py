@@ -15,7 +15,7 @@ from roboeval.engine.preflight import Prepared
 from roboeval.engine.progress import Progress
 from roboeval.engine.repeatability import Opening, openings
 from roboeval.engine.request import make_request
-from roboeval.engine.resume import remaining
+from roboeval.engine.resume import put_back, remaining
 from roboeval.engine.videos import VideoQueue
 from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import video_workers
@@ -61,6 +61,7 @@ def carry_out(prepared: Prepared, workers: Workers) -> Run:
             workers.end()  # Nothing may write to the folder while it is summarised.
             raise
         finally:
+            folder.warn(*put_back(folder.path))
             folder.note_nodes(workers.node_provenance)
             folder.note_shared_calls(workers.shared_calls)
     return folder.run
@@ -80,16 +81,16 @@ def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
             release_cached_memory()
         executor = pool = workers.pool(plan, plan.counts.workers)
 
-    videos = VideoQueue(plan, folder.path, pool)
-    videos.add(lacking_video)
-    progress = Progress(len(trials), videos.count_with(trials), names_tasks=bool(plan.config.suite))
+    videos = VideoQueue(plan, folder.path, pool, trials, lacking_video)
+    progress = Progress(len(trials), videos.expected, names_tasks=bool(plan.config.suite))
     with closing(progress):
-        by_index, episodes = {trial.number: trial for trial in trials}, []
+        episodes = []
         with folder.timing("episodes"), closing(executor.run(trials, folder.path)) as running:
             for episode in running:
                 episodes.append(episode)
                 progress.episode_done(episode)
-                videos.add([by_index[episode.index]] if episode.num_steps else [])
+                videos.offer(episode)
+                progress.expect_videos(videos.expected)
                 progress.videos_done(videos.done())
             for recorded in openings(plan, folder.path, episodes):
                 folder.warn(*executor.check_repeatable(recorded))

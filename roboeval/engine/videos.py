@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -13,15 +14,22 @@ from roboeval.config.suite import Task
 from roboeval.engine.environments import leaving_as_found, opened, start_trial
 from roboeval.engine.plan import Plan, TaskPlan, Trial
 from roboeval.engine.workers.resources import capped
-from roboeval.errors import RenderError, RoboevalError
+from roboeval.errors import RenderError, RoboevalError, printable
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.video import EpisodeVideo, replay, use_quality
 from roboeval.store import layout
-from roboeval.store.episode import STEP_KEYS, read_trajectory
+from roboeval.store.episode import STEP_KEYS, Episode, read_trajectory
 from roboeval.user_code import users_code
 
 if TYPE_CHECKING:
     from roboeval.engine.workers.pool import WorkerPool
+
+log = logging.getLogger(__name__)
+
+
+def gets_videos(episode: Episode, config: RolloutConfig) -> bool:
+    """Whether `record` takes this episode. `failures` leaves out only a known success."""
+    return bool(episode.num_steps) and not (config.record == "failures" and episode.success)
 
 
 class VideoQueue:
@@ -29,25 +37,39 @@ class VideoQueue:
 
     The workers of `pool` take them as they come. This process takes the rest at the end, unless
     the episodes themselves ran on the workers.
+
+    Args:
+        to_run: The trials whose episodes it will be offered.
+        to_record: Those whose episodes are already finished, and are queued at once.
+
+    Attributes:
+        expected: How many episodes it will have recorded in the end, at most.
     """
 
-    def __init__(self, plan: Plan, folder: Path, pool: WorkerPool | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        pool: WorkerPool | None,
+        to_run: Sequence[Trial],
+        to_record: Sequence[Trial],
+    ) -> None:
         self._plan, self._folder, self._pool = plan, folder, pool
         self._waiting: deque[Trial] = deque()
-        self._count = 0
+        self._to_come = {trial.number: trial for trial in to_run if self._is_replayed(trial)}
+        self._warned = False
+        self.expected = len(self._to_come) + len(to_record)
+        for trial in to_record:
+            self._add(trial)
 
-    def add(self, trials: Sequence[Trial]) -> None:
-        """Queue the finished episodes of these trials, if their videos are made by replay."""
-        for trial in filter(self._is_replayed, trials):
-            self._count += 1
-            if self._pool:
-                self._pool.add_video(trial, self._folder)
+    def offer(self, episode: Episode) -> None:
+        """Queue an episode that has just finished, if it gets videos and they are replayed."""
+        self._warn_if_unjudged(episode)
+        if trial := self._to_come.pop(episode.index, None):
+            if gets_videos(episode, self._plan.config):
+                self._add(trial)
             else:
-                self._waiting.append(trial)
-
-    def count_with(self, trials: Sequence[Trial]) -> int:
-        """How many it will have been given, once these trials have run too."""
-        return self._count + sum(map(self._is_replayed, trials))
+                self.expected -= 1
 
     def done(self) -> Iterator[Trial]:
         """Those that workers have recorded since the last call. It doesn't wait."""
@@ -63,6 +85,23 @@ class VideoQueue:
                 yield from self.done()
         if self._pool:
             yield from self._pool.videos_done(wait=True)
+
+    def _add(self, trial: Trial) -> None:
+        if self._pool:
+            self._pool.add_video(trial, self._folder)
+        else:
+            self._waiting.append(trial)
+
+    def _warn_if_unjudged(self, episode: Episode) -> None:
+        unjudged = episode.status == "ok" and episode.success is None
+        if unjudged and self._plan.config.record == "failures" and not self._warned:
+            self._warned = True
+            if any(task.cameras for task in self._plan.tasks):
+                log.warning(
+                    "%s gives no success signal, so --record failures can't tell which of its "
+                    "episodes failed, and records them all.",
+                    printable(str(episode.task)),
+                )
 
     def _next_for_this_process(self) -> Trial | None:
         if self._pool:
@@ -122,7 +161,8 @@ class Replayer:
 class LiveVideo:
     """Streams an episode as it runs, where it can't be replayed.
 
-    A failure is kept for later, so that the episode's result is saved first.
+    A failure is kept for later, so that the episode's result is saved first. A video that is
+    closed without being finished is discarded.
     """
 
     def __init__(self, env: Env, folder: Path, task: TaskPlan, config: RolloutConfig) -> None:
@@ -139,12 +179,11 @@ class LiveVideo:
             self._attempt(self._video.add_frame)
 
     def finish(self) -> None:
-        if self._video and self._steps:
+        """Complete the videos, or raise what went wrong with them."""
+        if self._video:
             if self._steps % self._video.stride:
                 self._attempt(self._video.add_frame)
             self._attempt(self._video.finish)
-
-    def raise_any_failure(self) -> None:
         if isinstance(self._failure, RoboevalError):
             raise self._failure
         if self._failure:

@@ -201,7 +201,8 @@ class Grid:
         if request.config.label is not None or request.config.step is not None:
             log.warning("Ignoring label and step: a sweep names each cell for its checkpoint.")
             request = request.changed(label=None, step=None)
-        if not request.config.camera:  # Hundreds of videos are seldom wanted, and can be added.
+        # Hundreds of videos are seldom wanted, and can be added.
+        if not (request.config.camera or "record" in request.config.model_fields_set):
             request = request.changed(no_video=True)
         values = [f"{key}={value}" for key, value in setting.items()]
         readable = layout.safe_name("-".join([stem, *values]))[:120]
