@@ -140,7 +140,12 @@ def suites_command(
 
 def render_command(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
-    camera: Annotated[list[str], Option(metavar="NAME", help="A camera; repeat for more.")],
+    camera: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A camera; repeat for more.")
+    ] = None,
+    policy_view: Annotated[
+        bool, Option("--policy-view", help="Each image input, as the model got it.")
+    ] = False,
     episode: Annotated[
         list[int] | None, Option(metavar="I", help="An episode; repeat for more. [default: all]")
     ] = None,
@@ -152,16 +157,16 @@ def render_command(
     video_quality: shared.VideoQuality = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing videos.")] = False,
 ) -> None:
-    """Record videos of a finished run from another camera, without its policy.
+    """Record a finished run from another camera, or as its policy saw it, without the policy.
 
     \b
     Example:
       roboeval render runs/demo/rollout-step83124-front-5x-20260403-090744 --camera angle
     """
-    options = shared.given(locals(), leave_out=("run", "episode", "overwrite"))
+    options = shared.given(locals(), leave_out=("run", "policy_view", "episode", "overwrite"))
     from roboeval.engine.render import render_run
 
-    for path in render_run(run, options, episode, overwrite):
+    for path in render_run(run, options, episode, overwrite, policy_view):
         print(path)
 
 

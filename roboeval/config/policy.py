@@ -253,6 +253,11 @@ class PolicySpec(Frozen):
         }
 
     @property
+    def image_inputs(self) -> list[str]:
+        """The names of the inputs that read a camera."""
+        return [name for name, each in self.inputs.items() if any(p.cameras for p in each.parts)]
+
+    @property
     def takes_instruction(self) -> bool:
         """Whether the task's text is one of the inputs."""
         return any(part.instruction for each in self.inputs.values() for part in each.parts)

@@ -200,6 +200,7 @@ class Stream(IntEnum):
     INPUT_NOISE = 3
     SAMPLING = 4
     PERTURBATION = 5
+    UNSEEN_FRAMES = 6
 
 
 def derived_seed(seed: int, stream: Stream) -> int:

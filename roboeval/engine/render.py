@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from roboeval.config.base import validated
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
-from roboeval.engine.plan import trial_at
+from roboeval.engine.plan import Trial, trial_at
+from roboeval.engine.policy_view import PolicyViews
 from roboeval.engine.preflight import check_cameras
 from roboeval.engine.progress import Progress
 from roboeval.engine.request import stored_config, stored_tasks
@@ -30,11 +32,34 @@ from roboeval.user_code import file_in, names_a_file
 
 log = logging.getLogger(__name__)
 
+_TASK = attrgetter("task")
+_Recorded = Generator[tuple[Trial, Iterable[Path]], None, None]
+"""Each episode once it is recorded, with the files that it was to get."""
+
+
+class _Episodes(NamedTuple):
+    """One task's episodes that are to be recorded, and what the run says of that task."""
+
+    task: Task
+    trials: list[Trial]
+    control_hz: float
+    model_hash: str | None
+
 
 def render_run(
-    path: Path, options: dict[str, Any], indices: list[int] | None, overwrite: bool
+    path: Path,
+    options: dict[str, Any],
+    indices: list[int] | None,
+    overwrite: bool,
+    policy_view: bool = False,
 ) -> list[Path]:
-    """Record `options["camera"]` for these episodes, or all, and return the new files."""
+    """Record these episodes, or all, and return the new videos.
+
+    Args:
+        options: `camera`, and the keys of the config that bear on videos.
+        policy_view: Whether to record each of the policy's image inputs too.
+    """
+    _check_options(options, policy_view)
     run = load_run(path)
     if run.manifest is None or not (run.path / layout.MANIFEST).is_file():
         raise RunFolderError(
@@ -43,35 +68,87 @@ def render_run(
     manifest = run.manifest
     stored = stored_config(manifest, run.path)
     config = validated(RolloutConfig, stored | options | {"no_video": False}, "Bad option")
+    if policy_view and not config.policy.image_inputs:
+        raise ConfigError(
+            f"The policy {run.label} reads no camera, so there is no view of its own to record. "
+            "Give --camera in place of --policy-view."
+        )
     tasks = tasks_of_run(manifest, run.path, config, options.get("env"))
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:
         raise ConfigError(f"{run.path} has no episode {min(unknown)}.")
     chosen = [each.index for each in run.episodes if not indices or each.index in indices]
-    trials = sorted((trial_at(each, tasks, config.seed) for each in chosen), key=lambda t: t.task)
+    by_task = _by_task(manifest, tasks, [trial_at(each, tasks, config.seed) for each in chosen])
+    recorders = [_record_cameras] if options.get("camera") else []
+    if policy_view:
+        recorders.append(_record_policy_views)
     written = []
-    with (
-        writing(run.path),
-        closing(Replayer(config, usable_cores())) as replayer,
-        closing(Progress(0, len(trials))) as progress,
-    ):
-        for position, own in itertools.groupby(trials, key=lambda trial: trial.task):
-            task = tasks[position]
-            record = manifest.tasks[task.name] if manifest.is_suite else None
-            log.info("loading the environment %s", task.name if record else task.env)
-            env = replayer.env_for(task)
-            _check_replayable(env, task, (record or manifest.provenance).model_hash)
-            check_cameras(config.camera, env.spec)
-            for trial in own:
-                folder = run.path / layout.episode_name(trial.number)
-                files = {camera: folder / layout.video_name(camera) for camera in config.camera}
-                cameras = [name for name, file in files.items() if overwrite or not file.exists()]
-                if cameras:
-                    replayer.record(task, trial, run.path, cameras, (record or manifest).control_hz)
-                    written += [files[camera] for camera in cameras if files[camera].exists()]
+    with writing(run.path), closing(Progress(0, len(chosen) * len(recorders))) as progress:
+        for episodes, record in itertools.product(by_task, recorders):
+            with closing(record(episodes, run.path, config, overwrite)) as recording:
+                for trial, files in recording:
+                    written += [file for file in files if file.exists()]
                     progress.videos_done([trial])
     if not written:
         raise RunFolderError("Those videos are already there. Pass --overwrite to replace them.")
     return written
+
+
+def _check_options(options: Mapping[str, Any], policy_view: bool) -> None:
+    if options.get("camera"):
+        return
+    if not policy_view:
+        raise ConfigError("Say what to record: --camera NAME, --policy-view, or both.")
+    for key in ("video_size", "video_quality"):
+        if key in options:
+            raise ConfigError(
+                f"--{key.replace('_', '-')} is for --camera. The policy's view has the size and "
+                "the quality that the model got."
+            )
+
+
+def _by_task(manifest: Manifest, tasks: Sequence[Task], trials: list[Trial]) -> list[_Episodes]:
+    grouped = []
+    for position, own in itertools.groupby(sorted(trials, key=_TASK), key=_TASK):
+        task = tasks[position]
+        record = manifest.tasks[task.name] if manifest.is_suite else None
+        model_hash = (record or manifest.provenance).model_hash
+        grouped.append(_Episodes(task, list(own), (record or manifest).control_hz, model_hash))
+    return grouped
+
+
+def _record_cameras(
+    episodes: _Episodes, run_folder: Path, config: RolloutConfig, overwrite: bool
+) -> _Recorded:
+    with closing(Replayer(config, usable_cores())) as replayer:
+        check_cameras(config.camera, _replayable_env(replayer, episodes).spec)
+        for trial in episodes.trials:
+            folder = run_folder / layout.episode_name(trial.number)
+            files = {camera: folder / layout.video_name(camera) for camera in config.camera}
+            if files := _to_write(files, overwrite):
+                replayer.record(episodes.task, trial, run_folder, list(files), episodes.control_hz)
+                yield trial, files.values()
+
+
+def _record_policy_views(
+    episodes: _Episodes, run_folder: Path, config: RolloutConfig, overwrite: bool
+) -> _Recorded:
+    """In an environment of its own, since the policy's frames aren't drawn as a video's are."""
+    native = config.model_copy(update={"video_quality": "native"})
+    with closing(Replayer(native, usable_cores())) as replayer:
+        env = _replayable_env(replayer, episodes)
+        check_cameras(sorted(config.policy.cameras), env.spec)
+        views = PolicyViews(env, config, episodes.control_hz)
+        for trial in episodes.trials:
+            folder = run_folder / layout.episode_name(trial.number)
+            names = config.policy.image_inputs
+            files = {name: folder / layout.policy_view_name(name, ".mp4") for name in names}
+            if files := _to_write(files, overwrite):
+                views.record(trial, folder, files)
+                yield trial, files.values()
+
+
+def _to_write(files: dict[str, Path], overwrite: bool) -> dict[str, Path]:
+    return {name: file for name, file in files.items() if overwrite or not file.exists()}
 
 
 def tasks_of_run(
@@ -91,15 +168,20 @@ def tasks_of_run(
     return tasks
 
 
-def _check_replayable(env: Env, task: Task, model_hash: str | None) -> None:
+def _replayable_env(replayer: Replayer, episodes: _Episodes) -> Env:
+    task = episodes.task
+    log.info("loading the environment %s", task.name if task.suite else task.env)
+    env = replayer.env_for(task)
     if not isinstance(env, Replayable):
         raise EnvError(
             "This environment has no snapshots, so its videos can only be recorded as it runs. "
-            "Run the rollout again with --camera."
+            "Run the rollout again with --camera. The policy's view is then kept for each first "
+            "frame, as a PNG."
         )
     simulation = simulation_of(env)
-    if simulation and not task.source_hash and simulation.model_hash() != model_hash:
+    if simulation and not task.source_hash and simulation.model_hash() != episodes.model_hash:
         log.warning(
             "The MuJoCo model, or MuJoCo's version, has changed since this run. "
             "The videos show the recorded motion in today's model."
         )
+    return env

@@ -18,7 +18,7 @@ from roboeval.errors import RenderError, RoboevalError, printable
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.video import EpisodeVideo, replay, use_quality
 from roboeval.store import layout
-from roboeval.store.episode import STEP_KEYS, Episode, read_trajectory
+from roboeval.store.episode import Episode, read_states
 from roboeval.user_code import users_code
 
 if TYPE_CHECKING:
@@ -140,9 +140,7 @@ class Replayer:
     ) -> None:
         """Write a video for each camera into the episode's folder."""
         folder = run_folder / layout.episode_name(trial.number)
-        trajectory = read_trajectory(folder)
-        states = {key: rows for key, rows in trajectory.items() if key not in STEP_KEYS}
-        if len(trajectory["reward"]) and states:
+        if states := read_states(folder):
             env = self.env_for(task)
             with users_code(f"Recording the video of {folder.name}"):
                 start_trial(env, trial)  # For whatever a reset sets that a snapshot doesn't hold.
@@ -175,13 +173,13 @@ class LiveVideo:
 
     def after_step(self) -> None:
         self._steps += 1
-        if self._video and self._steps % self._video.stride == 0:
+        if self._video and self._steps % self._video.timeline.stride == 0:
             self._attempt(self._video.add_frame)
 
     def finish(self) -> None:
         """Complete the videos, or raise what went wrong with them."""
         if self._video:
-            if self._steps % self._video.stride:
+            if self._steps % self._video.timeline.stride:
                 self._attempt(self._video.add_frame)
             self._attempt(self._video.finish)
         if isinstance(self._failure, RoboevalError):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import imageio_ffmpeg
 import numpy as np
@@ -20,22 +21,38 @@ from roboeval.sim.mujoco import gl
 from roboeval.sim.mujoco.simulation import simulation_of
 
 
-class EpisodeVideo:
-    """The videos of one episode, one for each camera.
+class Timeline(NamedTuple):
+    """Which steps of an episode become frames, and how fast those are played.
 
     A frame shows the state after every `stride` steps and after the last one, so the video lasts
     as long as the simulated time, to within a frame, and ends on the final state.
     """
 
+    stride: int
+    fps: Fraction
+
+    @classmethod
+    def of(cls, control_hz: float, video_fps: float) -> Timeline:
+        """The one nearest to `video_fps` in which a frame is a whole number of steps."""
+        stride = max(1, round(control_hz / video_fps))
+        return cls(stride, Fraction(control_hz / stride).limit_denominator(10_000))
+
+    def shown(self, steps: int) -> list[int]:
+        """How many steps have been taken at each frame of an episode of this length."""
+        return [*range(self.stride, steps, self.stride), steps]
+
+
+class EpisodeVideo:
+    """The videos of one episode, one for each camera."""
+
     def __init__(
         self, env: Env, files: Mapping[str, Path], config: RolloutConfig, control_hz: float
     ) -> None:
         self._env, self._size = env, config.video_size
-        self.stride = max(1, round(control_hz / config.video_fps))
-        fps = Fraction(control_hz / self.stride).limit_denominator(10_000)
+        self.timeline = Timeline.of(control_hz, config.video_fps)
         with ExitStack() as stack:
             self._encoders = {
-                camera: stack.enter_context(closing(Encoder(path, self._size, fps)))
+                camera: stack.enter_context(closing(Encoder(path, self._size, self.timeline.fps)))
                 for camera, path in files.items()
             }
             self._cleanup = stack.pop_all()
@@ -72,9 +89,8 @@ def replay(
 ) -> None:
     """Record videos of `states`, as `stack_snapshots` gives them."""
     assert isinstance(env, Replayable)
-    steps = max(len(rows) for rows in states.values()) - 1
     with closing(EpisodeVideo(env, files, config, control_hz)) as video:
-        for step in [*range(video.stride, steps, video.stride), steps]:
+        for step in video.timeline.shown(steps_in(states)):
             env.restore(snapshot_at(states, step))
             video.add_frame()
         video.finish()
@@ -86,9 +102,14 @@ def stack_snapshots(snapshots: list[Snapshot]) -> dict[str, np.ndarray]:
     return {key: np.array([shot[key] for shot in snapshots if key in shot]) for key in keys}
 
 
+def steps_in(states: Mapping[str, np.ndarray]) -> int:
+    """The length of the episode, from what `stack_snapshots` gave."""
+    return max(len(rows) for rows in states.values()) - 1
+
+
 def snapshot_at(states: Mapping[str, np.ndarray], step: int) -> Snapshot:
     """The snapshot after `step` steps, from what `stack_snapshots` gave."""
-    from_end = max(len(rows) for rows in states.values()) - step
+    from_end = steps_in(states) + 1 - step
     return {key: rows[-from_end] for key, rows in states.items() if len(rows) >= from_end}
 
 
@@ -104,16 +125,19 @@ class Encoder:
     """One ffmpeg process. The file gets its name only when it is whole.
 
     imageio's own writer doesn't look at ffmpeg's exit status, so a full disk would pass unseen.
+
+    Args:
+        crf: x264's rate factor. A lower one keeps more detail, in a larger file.
     """
 
-    def __init__(self, path: Path, size: tuple[int, int], fps: Fraction) -> None:
+    def __init__(self, path: Path, size: tuple[int, int], fps: Fraction, crf: int = 23) -> None:
         self._path, self._partial = path, path.with_name(f".{path.name}.partial")
         self._shape = (size[1], size[0], 3)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         source = f"-f rawvideo -pix_fmt rgb24 -s {size[0]}x{size[1]} -r {fps} -i -"
         # yuv420p needs even sides. The colour matrix is tagged, or players guess it from the size.
         filters = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -colorspace smpte170m"
-        codec = "-c:v libx264 -preset ultrafast -crf 23 -threads 1 -movflags +faststart -f mp4"
+        codec = f"-c:v libx264 -preset ultrafast -crf {crf} -threads 1 -movflags +faststart -f mp4"
         arguments = f"-y -v error -filter_threads 1 {source} {filters} {codec}".split()
         try:
             self._process = subprocess.Popen(

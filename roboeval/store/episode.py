@@ -101,6 +101,13 @@ def read_steps(folder: Traversable) -> dict[str, np.ndarray]:
     return _read_arrays(folder / layout.TRAJECTORY, STEP_KEYS)
 
 
+def read_states(folder: Traversable) -> dict[str, np.ndarray]:
+    """The recorded states of that file. Empty if the episode took no step."""
+    trajectory = read_trajectory(folder)
+    states = {key: rows for key, rows in trajectory.items() if key not in STEP_KEYS}
+    return states if len(trajectory["reward"]) else {}
+
+
 def _read_arrays(path: Traversable, keys: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
@@ -127,6 +134,19 @@ def write_policy_views(folder: Path, pictures: Mapping[str, np.ndarray]) -> None
 
         with atomic(folder / layout.policy_view_name(name, ".png")) as file:
             Image.fromarray(picture).save(file, "PNG", compress_level=1)
+
+
+def read_policy_view(folder: Traversable, name: str) -> np.ndarray | None:
+    """One image input's picture, uint8 [height, width, 3]. None if the episode has none."""
+    from PIL import Image
+
+    if not (path := folder / layout.policy_view_name(name, ".png")).is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return np.array(Image.open(file))
+    except (OSError, SyntaxError, *DAMAGE) as error:
+        raise RunFolderError(f"Can't read {path}: {first_line(error)}. Remove it.") from None
 
 
 def policy_views(folder: Traversable, suffix: str) -> dict[str, Traversable]:

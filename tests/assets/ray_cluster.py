@@ -21,8 +21,8 @@ node = cluster.add_node(num_cpus=1, **small)
 
 
 def plan_here_what_a_node_cannot():
-    options = {"episodes": 1, "max_steps": 5, "no_video": True, "ray": cluster.address}
-    roboeval.rollout("own/policy.py:Policy", out="own-run", **options)
+    options = {"episodes": 1, "max_steps": 5, "record": "failures", "video_size": "32x32"}
+    roboeval.rollout("own/policy.py:Policy", out="own-run", ray=cluster.address, **options)
 
 
 def refuse_bad_code():

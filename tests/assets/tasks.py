@@ -129,6 +129,14 @@ class Lottery(Counter):
         return StepResult(1.0 + won, won if self.signal else None)
 
 
+class ReplayedLottery(Lottery):
+    def snapshot(self):
+        return {"count": np.array(self.count)}
+
+    def restore(self, snapshot):
+        self.count = int(snapshot["count"])
+
+
 class Fragile(Slider):
     """Takes its time, and on the seeds in faults.json it hangs or brings its process down."""
 

@@ -1,5 +1,8 @@
 """Pictures and videos of the policy's image inputs, against what its model really got."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from roboeval import load_run, rollout
+from roboeval.sim.video import Encoder
 from roboeval.store import layout
 from roboeval.store.episode import policy_views, read_first_frames
-from tests.support import COUNTER, SLIDER, Scripted
+from tests.support import ASSETS, COUNTER, ROOT, SLIDER, Scripted, read_video, write_yaml
 
 AS_BYTES = {"layout": "hwc", "dtype": "uint8"}
 MARKS = {"camera": "marks", "size": "48x32"}
@@ -67,7 +71,9 @@ def test_an_archive_without_videos_has_the_pictures(cli):
     np.testing.assert_array_equal(pictures(packed)["x"], pictures(run.path / "ep00")["x"])
 
 
-@given(st.text(min_size=1, max_size=16) | st.sampled_from(["../up", "%2F", "a.png"]))
+@given(
+    st.lists(st.sampled_from([*"a./\\%:\n é", "%2F", ".png"]), min_size=1, max_size=9).map("".join)
+)
 def test_an_inputs_name_comes_back_from_its_file(tmp_path_factory, name):
     folder = tmp_path_factory.mktemp("ep")
     (file := folder / layout.policy_view_name(name, ".png")).touch()
@@ -77,3 +83,124 @@ def test_an_inputs_name_comes_back_from_its_file(tmp_path_factory, name):
 def test_names_too_long_for_a_file_stay_apart():
     run = slide(Scripted(inputs={"é" * 300 + end: MARKS for end in "ab"}), max_steps=1)
     assert len(pictures(run.path / "ep00")) == 2
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The frames that went into each video, by its path, before they were compressed."""
+    frames, write = {}, Encoder.write
+
+    def keep(encoder, frame):
+        frames.setdefault(encoder._path, []).append(frame.copy())
+        write(encoder, frame)
+
+    monkeypatch.setattr(Encoder, "write", keep)
+    return frames
+
+
+def moving(horizon=1, **inputs):
+    inputs |= {"step": {"step_index": True}}
+    return Scripted(lambda _: np.full((1, horizon, 2), 0.6), inputs=inputs)
+
+
+BLOCKING = {"latency_ms": 20, "latency_mode": "blocking", "hold": "zero"}
+EVERYTHING = {"pixel_noise": 20, "light": [0.5, 0.9], "camera_offset": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({"action_steps": 3, "video_fps": 50}, [3, 6, 9, 12, 15, 18]),
+        ({"action_steps": 3, "perturb": EVERYTHING}, [6, 12, 18]),
+        (BLOCKING | {"perturb": EVERYTHING, "video_fps": 10}, [5, 10, 15]),
+    ],
+)
+def test_a_replayed_frame_is_what_the_model_got_at_that_step(cli, encoded, options, calls):
+    above = AS_BYTES | {"camera": "above", "size": "48x32"}
+    turned = above | {"flip": "vertical", "rotate": 270, "crop": "30x40", "resize": "20x26"}
+    policy = moving(4, turned=turned, past=above | {"size": "32x32", "history": 2})
+    run = slide(policy, seed=3, **options)
+    result = cli("render", run.path, "--policy-view")
+    assert (result.code, "approximation" in result.err) == (0, False)
+    files = policy_views(run.path / "ep00", ".mp4")
+    assert sorted(result.out.splitlines()) == [str(file) for file in files.values()]
+    stride = 50 // options.get("video_fps", 25)
+    got = {int(each["step"].item()): each for each in policy.seen}
+    for step in calls:
+        at = step // stride - 1
+        np.testing.assert_array_equal(encoded[files["turned"]][at], got[step]["turned"][0])
+        np.testing.assert_array_equal(encoded[files["past"]][at], got[step]["past"][0, -1])
+    assert not np.array_equal(got[calls[0]]["turned"], got[calls[1]]["turned"])
+
+
+def test_frames_that_the_model_never_got_are_as_noisy(cli, encoded):
+    run = slide(moving(8, x=MARKS), perturb={"pixel_noise": 20}, max_steps=4)
+    assert cli("render", run.path, "--policy-view").code == 0
+    [[first, second]] = encoded.values()
+    assert (first.astype(int) - second).std() > 15
+
+
+def test_a_suites_views_keep_time_with_its_camera_videos(cli):
+    slow = {"env": SLIDER, "env_kwargs": {"control_hz": 10}}
+    write_yaml("s.yaml", tasks={"fast": {"env": SLIDER}, "slow": slow})
+    policy = moving(x=MARKS | {"rotate": 180})
+    run = rollout(policy, suite="s.yaml", episodes=1, max_steps=7, no_video=True)
+    assert cli("render", run.path, "--policy-view", "--camera=above", "--video-size=8x8").code == 0
+    for folder, fps, length in (("ep00", 25, 4), ("ep01", 10, 7)):
+        for name in ("rollout_above.mp4", "policy_view_x.mp4"):
+            meta, frames = read_video(run.path / folder / name)
+            assert (meta["fps"], len(frames)) == (fps, length)
+        assert meta["size"] == (48, 32)
+        np.testing.assert_allclose(frames[0][-3, -12], [255, 0, 0], atol=12)
+    assert "--overwrite" in cli("render", run.path, "--policy-view").err
+    assert cli("render", run.path, "--policy-view", "--overwrite", "--episode=1").code == 0
+
+
+def test_an_environments_own_picture_is_the_policys_view_but_not_the_cameras(cli):
+    env = {"env": f"{ASSETS}/picture_tasks.py:make", "env_kwargs": {"kind": "flipped"}}
+    inputs = {"x": AS_BYTES | {"camera": "above", "size": "32x32"}}
+    run = slide(Scripted(lambda _: np.zeros((1, 1, 1)), inputs=inputs), max_steps=2, **env)
+    result = cli("render", run.path, "--policy-view", "--camera=above", "--video-size=32x32")
+    assert (result.code, "approximation" in result.err) == (0, False)
+    view, camera = (
+        read_video(run.path / "ep00" / name)[1][0].astype(int)
+        for name in ("policy_view_x.mp4", "rollout_above.mp4")
+    )
+    assert np.abs(view[::-1] - camera).mean() < np.abs(view - camera).mean() / 3
+
+
+def test_a_run_of_release_1_gets_the_pictures_that_the_same_run_has_today(cli):
+    old = shutil.copytree(ROOT / "tests/fixtures/format1/run", Path("old"))
+    new = rollout("demo:step83124", episodes=2, max_steps=1, no_video=True)
+    assert cli("render", old, "--policy-view").code == 0
+    np.testing.assert_array_equal(
+        pictures(old / "ep01")["image"], pictures(new.path / "ep01")["image"]
+    )
+    meta, frames = read_video(old / "ep01/policy_view_image.mp4")
+    assert meta["size"] == (96, 96)
+    assert len(frames) == len(read_video(old / "ep01/rollout_front.mp4")[1])
+
+
+def test_a_replay_that_is_not_what_the_model_got_is_said_to_be(cli):
+    for name in ("tasks.py", "slider.xml"):
+        shutil.copy(ASSETS / name, name)
+    Path("glue.py").write_text("def same(image): return image")
+    run = slide(moving(x=MARKS | {"transform": "glue.py:same"}), env="tasks.py:Slider")
+    kept = (run.path / "ep00/policy_view_x.png").read_bytes()
+    Path("glue.py").unlink()
+    Path("slider.xml").write_text(Path("slider.xml").read_text().replace("1 0 0 1", "0 1 0 1"))
+    result = cli("render", run.path, "--policy-view")
+    assert (result.code, "only an approximation" in result.err) == (0, True)
+    assert (run.path / "ep00/policy_view_x.png").read_bytes() == kept
+
+
+def test_what_cannot_be_rendered_is_refused(refused, seeker):
+    blind = slide(seeker).path
+    assert "reads no camera" in refused("render", blind, "--policy-view", "--camera=above")
+    assert "--camera NAME, --policy-view" in refused("render", blind)
+    run = slide(moving(x=MARKS), max_steps=1).path
+    assert "is for --camera" in refused("render", run, "--policy-view", "--video-size=64x64")
+    (run / "ep00/policy_view_x.png").write_bytes(b"")
+    assert "policy_view_x.png" in refused("render", run, "--policy-view")
+    live = slide(moving(x={"camera": "eye", "size": "8x8"}), env=COUNTER).path
+    assert "no snapshots" in refused("render", live, "--policy-view")

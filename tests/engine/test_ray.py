@@ -28,7 +28,7 @@ NAMES_OTHER_CODE = """
 import numpy as np
 
 class Policy:
-    spec = {{"env": "demo-transfer", "inputs": {{"qpos": {{"state": "qpos"}}}},
+    spec = {{"env": "demo-transfer", "inputs": {{"top": {{"camera": "top", "size": "8x8"}}}},
             "action": {{"transform": "{}:half"}}}}
 
     def reset(self, seed): pass
@@ -65,6 +65,8 @@ def test_losing_a_node_in_mid_run_changes_no_result(seeker):
     assert int(result.stdout.split("node ended:")[1].split()[0]) < 20
     assert f"refused: {Path('glue/half.py').resolve()} " in result.stdout
     assert np.all(np.load("own-run/ep00/trajectory.npz")["action"] == 0.25)
+    assert Path("own-run/ep00/policy_view_top.png").is_file()
+    assert len(list(Path("own-run/ep00").glob("rollout_*.mp4"))) == 1
     shared, remote = load_run("shared"), load_run("out")
     assert shared.episodes == local.episodes[:4]
     assert (shared.manifest.shared_calls.copies, shared.manifest.shared_calls.calls) == (1, 800)
