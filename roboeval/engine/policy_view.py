@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from roboeval.config.env import Perturbation
+from roboeval.config.env import Perturbation, delay_in_steps
 from roboeval.config.rollout import RolloutConfig
 from roboeval.engine.environments import start_trial
 from roboeval.engine.episode import observe
 from roboeval.engine.plan import Stream, Trial, derived_seed, seed_globals
-from roboeval.engine.schedule import ChunkSchedule, delay_in_steps
+from roboeval.engine.schedule import ChunkSchedule
 from roboeval.policy.inputs import Frames, Needs, pictures_of, views_of
 from roboeval.sim.env import Env, Replayable
 from roboeval.sim.loading import check_frames
