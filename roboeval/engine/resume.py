@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from roboeval.engine.plan import Plan, Trial
@@ -17,7 +18,7 @@ from roboeval.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-_SET_ASIDE = ".aside-"
+_SCRATCH = ".again"
 
 
 def check_same_run(before: Manifest, now: Manifest) -> list[str]:
@@ -45,53 +46,65 @@ def check_same_run(before: Manifest, now: Manifest) -> list[str]:
 
 def remaining(plan: Plan, folder: Path) -> tuple[list[Trial], list[Trial]]:
     """The trials to run, and the others that lack a video. What is unfinished is cleared away."""
-    put_back(folder)  # The last go may have been killed.
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)  # The last go may have been killed.
     to_run: list[Trial] = []
     to_record: list[Trial] = []
     for trial in plan.trials():
         task, inside = plan.tasks[trial.task], folder / layout.episode_name(trial.number)
         episode = _settled_episode(inside / layout.EPISODE)
         if episode is None:
+            layout.remove_episode(folder, trial.number)
             to_run.append(trial)
         elif gets_videos(episode, plan.config) and not all(
             (inside / layout.video_name(camera)).is_file() for camera in task.cameras
         ):
-            if task.replayable:
-                to_record.append(trial)
-            else:  # Without snapshots, the only way to a video is to run its episode again.
-                inside.rename(folder / f"{_SET_ASIDE}{inside.name}")
-                to_run.append(trial)
+            # Without snapshots, the only way to a video is to run its episode again.
+            (to_record if task.replayable else to_run).append(trial)
     for partial in [*folder.glob(".*.partial"), *folder.glob("ep*/.*.partial")]:
         partial.unlink(missing_ok=True)
-    for trial in to_run:
-        layout.remove_episode(folder, trial.number)
     return to_run, to_record
 
 
-def put_back(folder: Path) -> list[str]:
-    """Restore the episodes that were set aside to be run again for videos, and return warnings.
+class Intake:
+    """Takes new episodes into a run, without replacing one that is run again for its videos.
 
     The first result always stands: were only failures given a second try, the score would rise.
-    Each takes the videos of its second run, if that went the same way.
+
+    Attributes:
+        folder: Where to run the episodes. If any is finished already, it isn't the run's own.
     """
-    unlike = []
-    for first in sorted(folder.glob(f"{_SET_ASIDE}ep*")):
-        second = folder / first.name.removeprefix(_SET_ASIDE)
-        before, now = (_settled_episode(each / layout.EPISODE) for each in (first, second))
-        if before and now and _course(before) == _course(now):
-            for file in list(second.iterdir()):
-                if file.suffix in (".mp4", ".png"):
-                    file.replace(first / file.name)
-        elif (second / layout.EPISODE).is_file():
-            unlike.append(second.name)
-        shutil.rmtree(second, ignore_errors=True)
-        first.rename(second)
-    if not unlike:
-        return []
-    return [
-        f"Run again for videos, {listed(unlike)} went differently. The first results are kept, "
-        "without those videos."
-    ]
+
+    def __init__(self, run_folder: Path, to_run: Iterable[Trial]) -> None:
+        self.folder = self._run_folder = run_folder
+        self._unlike: list[str] = []
+        if any((run_folder / layout.episode_name(trial.number)).is_dir() for trial in to_run):
+            self.folder = layout.create_folder(run_folder / _SCRATCH, exact=True)
+
+    def take(self, episode: Episode) -> Episode:
+        """The result that stands. A second run gives it its videos, if it went the same way."""
+        if self.folder == self._run_folder:
+            return episode
+        name = layout.episode_name(episode.index)
+        new, kept = self.folder / name, self._run_folder / name
+        if (first := _settled_episode(kept / layout.EPISODE)) is None:
+            new.rename(kept)
+            return episode
+        if _course(first) == _course(episode):
+            for file in [*new.glob("*.mp4"), *new.glob("*.png")]:
+                file.replace(kept / file.name)
+        else:
+            self._unlike.append(name)
+        return first
+
+    def close(self) -> list[str]:
+        """Clear away the second runs, once nothing writes to them, and return any warning."""
+        shutil.rmtree(self._run_folder / _SCRATCH, ignore_errors=True)
+        if not self._unlike:
+            return []
+        return [
+            f"Run again for videos, {listed(sorted(self._unlike))} went differently. The first "
+            "results are kept, without those videos."
+        ]
 
 
 def _course(episode: Episode) -> tuple[object, ...]:

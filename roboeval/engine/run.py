@@ -15,7 +15,7 @@ from roboeval.engine.preflight import Prepared
 from roboeval.engine.progress import Progress
 from roboeval.engine.repeatability import Opening, openings
 from roboeval.engine.request import make_request
-from roboeval.engine.resume import put_back, remaining
+from roboeval.engine.resume import Intake, remaining
 from roboeval.engine.videos import VideoQueue
 from roboeval.engine.workers.processes import Workers
 from roboeval.engine.workers.resources import video_workers
@@ -55,22 +55,29 @@ def carry_out(prepared: Prepared, workers: Workers) -> Run:
     However the run ends, the folder is left with a summary of the episodes that it holds.
     """
     with open_run_folder(prepared) as folder:
+        to_run, to_record = remaining(prepared.plan, folder.path)
+        intake = Intake(folder.path, to_run)
         try:
-            _fill(folder, prepared, workers)
+            _fill(folder, prepared, workers, to_run, to_record, intake)
         except BaseException:
             workers.end()  # Nothing may write to the folder while it is summarised.
             raise
         finally:
-            folder.warn(*put_back(folder.path))
+            folder.warn(*intake.close())
             folder.note_nodes(workers.node_provenance)
             folder.note_shared_calls(workers.shared_calls)
     return folder.run
 
 
-def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
+def _fill(
+    folder: RunFolder,
+    prepared: Prepared,
+    workers: Workers,
+    trials: Sequence[Trial],
+    lacking_video: Sequence[Trial],
+    intake: Intake,
+) -> None:
     plan = prepared.plan
-    trials, lacking_video = remaining(plan, folder.path)
-
     executor: Executor
     if prepared.evaluator and not plan.uses_workers:
         executor, spare = prepared.evaluator, video_workers(plan)
@@ -85,8 +92,8 @@ def _fill(folder: RunFolder, prepared: Prepared, workers: Workers) -> None:
     progress = Progress(len(trials), videos.expected, names_tasks=bool(plan.config.suite))
     with closing(progress):
         episodes = []
-        with folder.timing("episodes"), closing(executor.run(trials, folder.path)) as running:
-            for episode in running:
+        with folder.timing("episodes"), closing(executor.run(trials, intake.folder)) as running:
+            for episode in map(intake.take, running):
                 episodes.append(episode)
                 progress.episode_done(episode)
                 videos.offer(episode)
