@@ -33,7 +33,7 @@ FLAGS = {
     "suites": "protocol json",
     "list": "",
     "merge": "out",
-    "render": f"camera policy-view episode env overwrite {VIDEO}",
+    "render": f"camera policy-view episode record env overwrite {VIDEO}",
     "archive": "out no-video include-checkpoint older-than remove",
     "verify": "",
     "restore": "out",

@@ -149,6 +149,7 @@ def render_command(
     episode: Annotated[
         list[int] | None, Option(metavar="I", help="An episode; repeat for more. [default: all]")
     ] = None,
+    record: shared.Record = None,
     env: Annotated[
         str | None, Option(metavar="FILE:CLASS", help="The run's task, if its file has moved.")
     ] = None,

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from roboeval.engine.plan import Plan, Trial
+from roboeval.engine.videos import is_recorded
 from roboeval.errors import (
     DivergedError,
     EnvError,
@@ -54,7 +55,7 @@ class Recorder:
 
     def __init__(self, plan: Plan, trial: Trial, *after_step: Callable[[], None]) -> None:
         self._trial, self._task = trial, plan.tasks[trial.task]
-        self._spec, self._success_rule = plan.spec, plan.config.success_rule
+        self._spec, self._config = plan.spec, plan.config
         self._keeps_frames = trial.number < max(_EPISODES_WITH_FRAMES, len(plan.tasks))
         self.instruction = self._task.task.instruction
         self.start_hash: str | None = None
@@ -118,8 +119,8 @@ class Recorder:
         if self.first_frames and self._keeps_frames:
             frames = {f"{name} {w}x{h}": v for (name, (w, h)), v in self.first_frames.items()}
             write_first_frames(folder, frames)
-        # Also where `record` leaves this episode out, since a resume may add its videos.
-        if self.first_frames and (self._keeps_frames or self._task.cameras):
+        has_videos = self._task.cameras and is_recorded(episode, self._config)
+        if self.first_frames and (self._keeps_frames or has_videos):
             write_policy_views(folder, pictures_of(self._spec, self.first_frames))
         write_episode(folder, episode, states | trajectory, times_ms)
         return episode
@@ -129,7 +130,7 @@ class Recorder:
         has_signal = self._task.gives_success or any(each is not None for each in self._successes)
         reached = True in self._successes
         at_end = status == "ok" and self._successes[-1:] == [True]
-        success = at_end if self._success_rule == "final" else status == "ok" and reached
+        success = at_end if self._config.success_rule == "final" else status == "ok" and reached
         course = trajectory["action"].tobytes() + trajectory["reward"].tobytes()
         identity = hashlib.sha256(f"{self.start_hash}".encode() + course).hexdigest()[:16]
         return Episode(

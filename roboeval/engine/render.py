@@ -18,7 +18,7 @@ from roboeval.engine.policy_view import PolicyViews
 from roboeval.engine.preflight import check_cameras
 from roboeval.engine.progress import Progress
 from roboeval.engine.request import stored_config, stored_tasks
-from roboeval.engine.videos import Replayer
+from roboeval.engine.videos import Replayer, is_recorded
 from roboeval.engine.workers.resources import usable_cores
 from roboeval.errors import ConfigError, EnvError, RunFolderError
 from roboeval.sim.env import Env, Replayable
@@ -67,7 +67,9 @@ def render_run(
         )
     manifest = run.manifest
     stored = stored_config(manifest, run.path)
-    config = validated(RolloutConfig, stored | options | {"no_video": False}, "Bad option")
+    config = validated(
+        RolloutConfig, stored | {"record": "all"} | options | {"no_video": False}, "Bad option"
+    )
     if policy_view and not config.policy.image_inputs:
         raise ConfigError(
             f"The policy {run.label} reads no camera, so there is no view of its own to record. "
@@ -76,7 +78,10 @@ def render_run(
     tasks = tasks_of_run(manifest, run.path, config, options.get("env"))
     if unknown := set(indices or ()) - {episode.index for episode in run.episodes}:
         raise ConfigError(f"{run.path} has no episode {min(unknown)}.")
-    chosen = [each.index for each in run.episodes if not indices or each.index in indices]
+    named = [each for each in run.episodes if not indices or each.index in indices]
+    chosen = [each.index for each in named if is_recorded(each, config)]
+    if named and not chosen:
+        raise ConfigError("None of those episodes failed. Leave out --record to record them all.")
     by_task = _by_task(manifest, tasks, [trial_at(each, tasks, config.seed) for each in chosen])
     recorders = [_record_cameras] if options.get("camera") else []
     if policy_view:

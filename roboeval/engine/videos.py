@@ -27,9 +27,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def gets_videos(episode: Episode, config: RolloutConfig) -> bool:
+def is_recorded(episode: Episode, config: RolloutConfig) -> bool:
     """Whether `record` takes this episode. `failures` leaves out only a known success."""
-    return bool(episode.num_steps) and not (config.record == "failures" and episode.success)
+    return not (config.record == "failures" and episode.success)
+
+
+def gets_videos(episode: Episode, config: RolloutConfig) -> bool:
+    """Whether it is recorded, and took a step that a video could show."""
+    return bool(episode.num_steps) and is_recorded(episode, config)
 
 
 class VideoQueue:

@@ -1,13 +1,14 @@
 """`--record failures`, with videos that are replayed and with those that are streamed."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
 from roboeval import load_run, rollout
-from roboeval.engine import progress, run
+from roboeval.engine import progress
 from tests.support import ASSETS, ECHO, LOTTERY, contents, read_json, write_onnx, write_yaml
 
 REPLAYED = f"{ASSETS}/tasks.py:ReplayedLottery"
@@ -99,21 +100,41 @@ def test_running_failures_again_for_their_videos_cannot_raise_the_score():
     assert any("ep01 went differently" in each for each in second.manifest.warnings)
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_no_result_is_lost_if_that_is_cut_short(monkeypatch, killed):
+def test_the_run_holds_every_result_all_the_while(monkeypatch):
     rollout("step1", env=LOTTERY, no_video=True, out="r")
     before = results("r")
+
+    def copy_and_interrupt(*_):
+        shutil.copytree("r", "killed")
+        signal.raise_signal(signal.SIGINT)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            progress.Progress, "episode_done", lambda *_: signal.raise_signal(signal.SIGINT)
-        )
-        if killed:
-            patch.setattr(run, "put_back", lambda _: [])
+        patch.setattr(progress.Progress, "episode_done", copy_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
             rollout(resume="r", record="failures")
-    assert (results("r") == before) != killed
+    assert results("r") == before
+    assert [each.success for each in load_run("killed").episodes] == [True, False, False, True]
     win(0, 2, 3)
-    assert (rollout(resume="r").success_rate, results("r")) == (0.5, before)
+    assert rollout(resume="killed").success_rate == 0.5
+    assert list(results("killed").values()) == list(before.values())
+
+
+@pytest.mark.parametrize("how", [{}, {"workers": 2, "model_copies": 1}], ids=str)
+def test_a_resume_adds_episodes_while_it_runs_others_again(how):
+    rollout("step1", env=LOTTERY, no_video=True, episodes=2, out="r", **how)
+    before = results("r")
+    done = rollout(resume="r", record="failures", episodes=4)
+    assert [each.success for each in done.episodes] == [True, False, False, True]
+    assert recorded("r") == [1, 2]
+    assert before.items() < results("r").items()
+
+
+def test_render_takes_all_episodes_unless_it_is_asked_for_failures(cli, refused):
+    rollout("step1", env=REPLAYED, no_video=True, record="failures", out="r")
+    render = ["render", "r", "--camera=eye"]
+    assert "None of those episodes failed" in refused(*render, "--record=failures", "--episode=0")
+    assert (cli(*render, "--record=failures").code, recorded("r")) == (0, [1, 2])
+    assert (cli(*render).code, recorded("r")) == (0, [0, 1, 2, 3])
 
 
 def test_merged_shards_have_their_failures_videos_and_their_pictures(cli):
@@ -126,10 +147,11 @@ def test_merged_shards_have_their_failures_videos_and_their_pictures(cli):
     )
     options = {"env": REPLAYED, "record": "failures", "config": "runs/x/roboeval.yaml"}
     for part in range(2):
-        rollout("seeing.py:Policy", shard=f"{part}/2", out=f"s{part}", **options)
+        rollout("seeing.py:Policy", episodes=5, shard=f"{part}/2", out=f"s{part}", **options)
     assert cli("merge", "s0", "s1", "-o", "whole").code == 0
-    assert recorded("whole") == [1, 2]
-    assert len(list(Path("whole").glob("ep*/policy_view_eye.png"))) == 4
+    assert recorded("whole") == [1, 2, 4]
+    pictures = sorted(Path("whole").glob("ep*/policy_view_eye.png"))
+    assert [each.parent.name for each in pictures] == ["ep00", "ep01", "ep02", "ep04"]
     videos = [each.artifact_paths.video for each in load_run("whole").summary.episodes]
     assert videos[:2] == [None, str(Path("whole/ep01/rollout_eye.mp4").absolute())]
 
