@@ -35,6 +35,7 @@ FLAGS = {
     "merge": "out",
     "render": f"camera policy-view episode record env overwrite {VIDEO}",
     "archive": "out no-video include-checkpoint older-than remove",
+    "dataset": "out only episode camera state image-size instruction fps png env",
     "verify": "",
     "restore": "out",
     "sweep": f"{RUNNING} vary race round-size watch until-idle trust-checkpoint "

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from roboeval.cli import checkpoints, rollout, runs, sweep
+from roboeval.cli import checkpoints, dataset, rollout, runs, sweep
 from roboeval.engine.process import keep_freed_memory, survive_closed_streams
 from roboeval.errors import (
     DamagedArchiveError,
@@ -39,6 +39,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "report": runs.report_command,
     "list": runs.list_command,
     "render": rollout.render_command,
+    "dataset": dataset.dataset_command,
     "merge": runs.merge_command,
     "archive": runs.archive_command,
     "verify": runs.verify_command,

@@ -1,1 +1,1 @@
-"""Exporting to ONNX, and checking that two checkpoints are one policy."""
+"""Exporting a policy to ONNX and its rollouts to a dataset, and checking an export."""

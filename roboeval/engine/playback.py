@@ -1,0 +1,274 @@
+"""Stepping a finished episode's actions again, and checking that it goes as it was recorded.
+
+The episode loop does the stepping. The recorded actions stand in for the model's answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roboeval.config.base import validated
+from roboeval.config.env import EnvSpec, Perturbation
+from roboeval.config.policy import ActionSpec, InputSpec, PolicySpec
+from roboeval.config.rollout import RolloutConfig
+from roboeval.config.suite import Task
+from roboeval.engine.environments import Environments, hash_of_start, leaving_as_found, start_trial
+from roboeval.engine.episode import Reply, run_steps
+from roboeval.engine.plan import Counts, Plan, Stream, TaskPlan, Trial, derived_seed, seed_globals
+from roboeval.engine.recorder import Recorder
+from roboeval.engine.render import tasks_of_run
+from roboeval.engine.request import Request, stored_config
+from roboeval.engine.workers.resources import capped, usable_cores
+from roboeval.errors import DivergedError, EnvError, RunFolderError
+from roboeval.policy.base import Arrays
+from roboeval.policy.inputs import views_of
+from roboeval.sim.control import Hold
+from roboeval.sim.env import Env, Replayable, StepResult, as_flag
+from roboeval.sim.perturb import perturbed
+from roboeval.sim.video import snapshot_at
+from roboeval.store import layout
+from roboeval.store.episode import STEP_KEYS, Episode, read_trajectory
+from roboeval.store.run import Run
+from roboeval.user_code import users_code
+
+_TOLERANCE: Mapping[str, Any] = {"rtol": 1e-6, "atol": 1e-6}
+
+
+class RecordedRun:
+    """A run that roboeval wrote, with the options and tasks that it takes to step it again.
+
+    Args:
+        moved_to: The task's `file.py:Class`, if its file is no longer where it was.
+    """
+
+    def __init__(self, run: Run, moved_to: str | None = None) -> None:
+        if run.manifest is None or run.files.folder is None:
+            raise RunFolderError(
+                f"{run.path} has no {layout.MANIFEST}, so its episodes can't be stepped again. "
+                "Give a run that roboeval wrote."
+            )
+        self.episodes, self.manifest, self.folder = run.episodes, run.manifest, run.files.folder
+        self.path, self._moved_to = Path(str(self.folder)), moved_to
+
+    @cached_property
+    def config(self) -> RolloutConfig:
+        """The run's options, with its policy's spec as that was fitted to the tasks."""
+        stored = stored_config(self.manifest, self.path)
+        return validated(RolloutConfig, stored, str(self.path / layout.MANIFEST))
+
+    @cached_property
+    def _tasks(self) -> dict[str, Task]:
+        tasks = tasks_of_run(self.manifest, self.path, self.config, self._moved_to)
+        return {task.name: task for task in tasks}
+
+    def task_of(self, episode: Episode) -> Task:
+        """The task of one of its episodes."""
+        if self.manifest.is_suite:
+            return self._tasks[str(episode.task)]
+        return next(iter(self._tasks.values()))
+
+    def control_hz(self, episode: Episode) -> float:
+        """The control rate that an episode went by."""
+        return self.manifest.tasks.get(episode.task or "", self.manifest).control_hz
+
+
+class Step(NamedTuple):
+    """One step of an episode.
+
+    Args:
+        observation: By input name, from before the action.
+        action: [action], as it was recorded.
+        reward, success: After the action.
+        instruction: The episode's text, if it has any.
+    """
+
+    observation: Arrays
+    action: np.ndarray
+    reward: float
+    success: bool | None
+    instruction: str | None
+
+
+class Playback:
+    """Steps one run's episodes again, with one environment open at a time.
+
+    Edits to the model and noise on the actions are drawn again from each episode's seed. Noise on
+    observations is left out: it depends on which steps the policy looked at.
+
+    Args:
+        spec: The environments', which must have the same action in all the tasks.
+        inputs: What to observe before each step.
+    """
+
+    def __init__(self, run: RecordedRun, spec: EnvSpec, inputs: Mapping[str, InputSpec]) -> None:
+        self._run, self._env_spec = run, spec
+        self._spec = PolicySpec(
+            horizon=1,
+            inputs=dict(inputs),
+            action=ActionSpec(output=("action",)),
+            prompt=run.config.policy.prompt,
+        )
+        self._envs = Environments()
+        self._envs.views = views_of(self._spec)
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(leaving_as_found())
+        self._cleanup.enter_context(capped(usable_cores()))
+        self._cleanup.callback(self._envs.close)
+
+    def steps(self, episode: Episode) -> Iterator[Step]:
+        """The steps of an episode that ended well. The first that differs is an EnvError."""
+        run, name = self._run, layout.episode_name(episode.index)
+        recorded = read_trajectory(run.folder / name)
+        if episode.seed is None or not _is_whole(recorded, episode, self._env_spec):
+            raise RunFolderError(
+                f"{run.path / name / layout.TRAJECTORY} doesn't hold {episode.num_steps} steps "
+                f"with the {self._env_spec.action_size} action values that the environment takes."
+            )
+        plan, trial = self._plan(episode), Trial(episode.index, 0, episode.seed, episode.start)
+        check = _Check(plan, trial, episode, recorded, run.path / name)
+        with self._envs.borrowed(plan.tasks[0]) as env, users_code(f"Stepping {name} again"):
+            seed_globals(trial.seed)
+            start_trial(env, trial)
+            check.start(env)
+            # The cameras that were moved are the policy's, whichever are observed now.
+            seed = derived_seed(trial.seed, Stream.PERTURBATION)
+            perturbed(env, run.config.perturb, run.config.policy.cameras, seed)
+            loop = run_steps(env, plan, trial, check)
+            inputs: Arrays | None = next(loop)
+            for action in recorded["action"]:
+                if inputs is None:
+                    raise check.refusal(f"it ended after {check.steps} steps")
+                observation = {key: batch[0] for key, batch in inputs.items()}
+                try:
+                    inputs = _answered(loop, action)
+                except DivergedError:
+                    raise check.refusal(f"the physics diverged at step {check.steps}") from None
+                text = episode.instruction or check.instruction
+                yield Step(observation, action, check.reward, check.success, text)
+
+    def model_has_changed(self, episode: Episode) -> bool:
+        """Whether the MuJoCo model that an episode was just stepped in isn't the recorded one."""
+        manifest, task = self._run.manifest, self._run.task_of(episode)
+        then = manifest.tasks.get(task.name, manifest.provenance).model_hash
+        return then is not None and self._envs.model_hashes[task.name] not in (None, then)
+
+    def close(self) -> None:
+        """Close the environment, and leave the process as it was found."""
+        self._cleanup.close()
+
+    def _plan(self, episode: Episode) -> Plan:
+        """A plan that asks for one action at every step, with no latency."""
+        run = self._run
+        noise = Perturbation(action_noise=run.config.perturb.action_noise)
+        task = TaskPlan(
+            task=run.task_of(episode),
+            spec=self._env_spec,
+            max_steps=episode.num_steps or 0,
+            delay_steps=0,
+            hold=None,
+            cameras=(),
+            gives_success=episode.success is not None,
+            replayable=False,
+            drawn_by_us=False,
+        )
+        return Plan(
+            request=Request(None, RolloutConfig(perturb=noise)),
+            checkpoint=run.manifest.checkpoint,
+            code={},
+            spec=self._spec,
+            tasks=(task,),
+            action_steps=1,
+            latency_ms=0,
+            ensemble_decay=None,
+            counts=Counts(workers=1, threads=1, copies=0, simulator_threads=1, in_workers=False),
+            device="cpu",
+            first_inputs={},
+        )
+
+
+def _is_whole(recorded: Arrays, episode: Episode, env: EnvSpec) -> bool:
+    shapes = {"action": (episode.num_steps, env.action_size), "reward": (episode.num_steps,)}
+    return all(np.shape(recorded.get(key, 0)) == shape for key, shape in shapes.items())
+
+
+def _answered(loop: Generator[Arrays, Reply, None], action: np.ndarray) -> Arrays | None:
+    """Have the loop take an action. It gives the next observation, or None at the end."""
+    try:
+        return loop.send(Reply({"action": action[None, None]}, 0, 0.0, 0.0))
+    except StopIteration:
+        return None
+
+
+class _Check(Recorder):
+    """A recorder that keeps nothing, and compares each step with the one that was recorded.
+
+    Attributes:
+        steps: How many have been found the same.
+        reward, success: Of the last.
+    """
+
+    def __init__(
+        self, plan: Plan, trial: Trial, episode: Episode, recorded: Arrays, folder: Path
+    ) -> None:
+        super().__init__(plan, trial)
+        self._episode, self._folder, self._recorded_rewards = episode, folder, recorded["reward"]
+        self._states = {key: rows for key, rows in recorded.items() if key not in STEP_KEYS}
+        self.steps, self.reward = 0, 0.0
+        self.success: bool | None = None
+
+    def start(self, env: Env) -> None:
+        """Compare an environment that has just been reset."""
+        # A run doesn't say whether its hashes count pixels.
+        then = self._episode.start_hash
+        if not any(hash_of_start(env, in_pixels) == then for in_pixels in (False, True)):
+            raise self.refusal(f"seed {self._episode.seed} gives another start")
+
+    def begin(self, env: Env, hold: Hold) -> None:
+        self._env = env
+        self._compare_states("at the start")
+
+    def add(self, action: np.ndarray, result: StepResult, *_: Any, **__: Any) -> None:
+        step = self.steps
+        self.reward, self.success = float(result.reward), as_flag(result.success)
+        if not np.isclose(self.reward, then := self._recorded_rewards[step], **_TOLERANCE):
+            raise self.refusal(f"the reward of step {step} is {self.reward:.9g}, not {then:.9g}")
+        if (met := self._goal_was_met(step)) not in (None, bool(self.success)):
+            raise self.refusal(f"the goal {'is not' if met else 'is'} met at step {step}")
+        self.steps += 1
+        self._compare_states(f"after step {step}")
+
+    def _goal_was_met(self, step: int) -> bool | None:
+        """None between the first success and the last step, where it wasn't recorded."""
+        first = self._episode.success_step
+        if first is None or step <= first:
+            return step == first
+        return self._episode.success_at_end if step + 1 == self._episode.num_steps else None
+
+    def _compare_states(self, when: str) -> None:
+        if not self._states:
+            return
+        now = self._env.snapshot() if isinstance(self._env, Replayable) else {}
+        for key, then in snapshot_at(self._states, self.steps).items():
+            same_shape = key in now and np.shape(now[key]) == then.shape
+            if not (same_shape and _alike(np.asarray(now[key]), then)):
+                raise self.refusal(f"its {key} differs {when}")
+
+    def refusal(self, reason: str) -> EnvError:
+        """The error for an episode that has gone another way."""
+        return EnvError(
+            f"{self._folder} doesn't repeat: {reason}. Use the task's code and the package "
+            f"versions that its {layout.MANIFEST} names. If those are the same, the environment's "
+            "reset must clear all state and seed all randomness."
+        )
+
+
+def _alike(now: np.ndarray, then: np.ndarray) -> bool:
+    if then.dtype.kind == "f":
+        return np.allclose(now, then, equal_nan=True, **_TOLERANCE)
+    return np.array_equal(now, then)
