@@ -76,6 +76,13 @@ def sweep_command(
         raise ConfigError("--watch takes one training run's folder, and can't race.")
     if until_idle is not None and not watch:
         raise ConfigError("--until-idle is for --watch.")
+    if race and log:
+        raise ConfigError(
+            "A race stops each cell according to its score, so it has no curve to log. "
+            "Drop --race or --log."
+        )
+    if race:  # Nor does a config's `log` apply.
+        options["log"] = ()
     from roboeval.cli.printing import describe_cell, describe_grid, describe_race
     from roboeval.sweep.grid import find_sources
     from roboeval.sweep.race import run_race

@@ -116,7 +116,7 @@ def describe_faults(error: ValidationError, most: int = 6) -> str:
     return "\n  ".join(lines)
 
 
-def _one_or_many(value: Any) -> Any:
+def one_or_many(value: Any) -> Any:
     return (value,) if isinstance(value, str | int | float) else value
 
 
@@ -153,8 +153,8 @@ Range = Annotated[tuple[float, float], AfterValidator(_low_then_high)]
 Keywords = Annotated[dict[str, Any], AfterValidator(_storable)]
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_many, str | int | list[str | int])]
-Shape = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many, int | list[int])]
+Names = Annotated[tuple[str, ...], BeforeValidator(one_or_many, str | int | list[str | int])]
+Shape = Annotated[tuple[Count, ...], BeforeValidator(one_or_many, int | list[int])]
 _Side = Annotated[Count, Field(le=MAX_IMAGE_SIDE)]
 Size = Annotated[tuple[_Side, _Side], BeforeValidator(_width_by_height, str | tuple[int, int])]
 """(width, height) in pixels."""

@@ -6,7 +6,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
 from roboeval.config.base import (
     MAX_EPISODES,
@@ -23,6 +30,7 @@ from roboeval.config.base import (
     OfTask,
     Presentation,
     Size,
+    one_or_many,
 )
 from roboeval.config.env import Perturbation
 from roboeval.config.policy import PolicySpec
@@ -31,6 +39,8 @@ RUNS = Path("runs")
 """Where checkpoints and runs are looked up by name, and where results go."""
 
 VideoQuality = Literal["auto", "fast", "native", "high"]
+Logger = Literal["tensorboard", "wandb"]
+Loggers = Annotated[tuple[Logger, ...], BeforeValidator(one_or_many, Logger | list[Logger])]
 
 
 class Shard(NamedTuple):
@@ -116,7 +126,7 @@ class RolloutConfig(Frozen):
     video_quality: Presentation[VideoQuality] = "auto"
     """`auto` is `fast` on a software renderer and `high` on a GPU."""
 
-    log: Presentation[tuple[Literal["tensorboard", "wandb"], ...]] = ()
+    log: Presentation[Loggers] = ()
     """Where the results are also written, against the training step."""
 
     out: Execution[Path | None] = None
@@ -187,7 +197,7 @@ class RolloutConfig(Frozen):
             return [str(each) if isinstance(each, Path) else each for each in suites]
         return str(suites) if isinstance(suites, Path) else suites
 
-    @field_validator("camera", "suite", "task")
+    @field_validator("camera", "suite", "task", "log")
     @classmethod
     def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(names))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from roboeval.config.layers import ConfigSource
 from roboeval.cuda import release_cached_memory
+from roboeval.engine import curves
 from roboeval.engine.folder import RunFolder, open_run_folder
 from roboeval.engine.plan import Trial
 from roboeval.engine.preflight import Prepared
@@ -45,8 +46,12 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     folder is made.
     """
     request = make_request(ckpt, config, options, may_shard=True)
+    curves.check_installed(request.config.log)
+    curves.check_step(request)
     with Workers() as workers, workers.prepare(request) as prepared:
-        return carry_out(prepared, workers)
+        run = carry_out(prepared, workers)
+    curves.log_run(run, request)
+    return run
 
 
 def carry_out(prepared: Prepared, workers: Workers) -> Run:

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from roboeval.config.base import Role
 from roboeval.config.layers import ConfigSource, merged, parse_yaml
+from roboeval.engine import curves
 from roboeval.engine.folder import new_manifest
 from roboeval.engine.plan import Plan
 from roboeval.engine.request import Request, make_request
@@ -64,11 +65,20 @@ class Cell:
     own. So other weights, options or code start afresh, and a stale result is never reused.
 
     Args:
+        setting: Its value on each axis.
         weights: The hashes of the checkpoint when it was first loaded. Its cells share this list.
     """
 
-    def __init__(self, request: Request, label: str, stem: Path, weights: list[object]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        label: str,
+        setting: Mapping[str, Any],
+        stem: Path,
+        weights: list[object],
+    ) -> None:
         self.request, self.label = request, label
+        self._as_asked, self._setting = request, setting
         self._stem, self._weights = stem, weights
 
     @property
@@ -101,6 +111,10 @@ class Cell:
                 run = carry_out(prepared._replace(plan=plan), workers)
             self._settle(folder, read_manifest(folder).config)
             return run
+
+    def add_to_curve(self, run: Run) -> None:
+        """Log its run, if the config asks for that."""
+        curves.log_run(run, self._as_asked, self._setting)
 
     def check(self, workers: Workers) -> None:
         """Raise what `run` would before its first episode, and write nothing."""
@@ -198,6 +212,7 @@ class Grid:
         else:
             reference, stem = source.reference, source.name
         request = make_request(reference, self.config, options, announce=False)
+        curves.check_installed(request.config.log)
         if request.config.label is not None or request.config.step is not None:
             log.warning("Ignoring label and step: a sweep names each cell for its checkpoint.")
             request = request.changed(label=None, step=None)
@@ -207,7 +222,8 @@ class Grid:
         values = [f"{key}={value}" for key, value in setting.items()]
         readable = layout.safe_name("-".join([stem, *values]))[:120]
         label = f"{name} ({', '.join(values)})" if values else name
-        return Cell(request.changed(out=None), label, self.out / f"rollout-{readable}", weights)
+        folder = self.out / f"rollout-{readable}"
+        return Cell(request.changed(out=None), label, setting, folder, weights)
 
 
 def find_sources(names: Sequence[str], backend: str | None) -> list[Source]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.report.page import write_report
 from roboeval.analysis.results import Comparison
-from roboeval.config.layers import ConfigSource
+from roboeval.config.layers import ConfigSource, layer_from
+from roboeval.engine import curves
 from roboeval.engine.request import results_folder
 from roboeval.engine.workers.processes import Workers
 from roboeval.errors import (
@@ -59,8 +60,13 @@ class Sweep:
         return not self.failures and not any(run.score.not_ok for run in self.runs.values())
 
     def evaluate(self, sources: Sequence[Source]) -> list[Cell]:
-        """Run every cell of these checkpoints in full, and return those that could be run."""
-        return [cell for cell in self.cells(sources) if self.run(cell, cell.episodes)]
+        """Run and log every cell of these checkpoints, and return those that could be run."""
+        done = []
+        for cell in self.cells(sources):
+            if self.run(cell, cell.episodes):
+                cell.add_to_curve(self.runs[cell])
+                done.append(cell)
+        return done
 
     def cells(self, sources: Sequence[Source]) -> list[Cell]:
         """Their cells, with each setting checked once, so that a bad one doesn't cost hours."""
@@ -144,6 +150,8 @@ def open_sweep(
     Args:
         vary: The axes, such as `latency_ms=0,40`.
     """
+    # A watch may wait hours for its first checkpoint.
+    curves.check_installed(layer_from({"log": options.get("log", ())}, "Bad option")["log"])
     grid = Grid(config, options, parse_axes(vary), Path(os.path.abspath(out)))
     with Workers() as workers:
         yield Sweep(grid, workers)
