@@ -35,7 +35,8 @@ def test_the_main_job(cli):
     ] * 5
 
     episode = folder / "ep04"
-    files = "episode.json rollout_front.mp4 rollout_summary.json timing.json trajectory.npz"
+    files = "episode.json policy_view_image.png rollout_front.mp4 rollout_summary.json"
+    files += " timing.json trajectory.npz"
     assert sorted(path.name for path in episode.iterdir()) == files.split()
     own = read_json(episode / "rollout_summary.json")
     assert own["episodes"] == summary["episodes"][4:]
