@@ -11,6 +11,8 @@ from roboeval.analysis.results import Comparison, Lead, Race, Statement
 from roboeval.errors import counted, listed, readable
 
 _MOST_NAMES = 4
+_HEADLINE_NAMES = 70
+"""The characters that a list of names may take in a headline. A sweep's labels are long."""
 
 Key = TypeVar("Key")
 
@@ -50,7 +52,8 @@ def _of_the_lead(comparison: Comparison, lead: Lead) -> Statement:
 
     score = _score(comparison, lead)
     settled = {*lead.leaders, *lead.beaten}
-    rivals = [label for label in labels if label not in settled]
+    by_score = sorted(comparison.runs, key=lambda run: run.mean(lead.metric), reverse=True)
+    rivals = [run.label for run in by_score if run.label not in settled]
     details = [*_unranked(reasons), _method(comparison, lead)]
     if len(lead.leaders) == 1 and not rivals:
         others = _names(lead.beaten) if len(lead.beaten) < 3 else f"all {len(lead.beaten)} others"
@@ -58,14 +61,16 @@ def _of_the_lead(comparison: Comparison, lead: Lead) -> Statement:
         return Statement("best", headline, details)
 
     among = " among the runs that can be ranked" if lead.unranked else ""
+    unbeaten = _few_names(rivals, "or")
+    if len(rivals) > 2 and not lead.beaten:
+        unbeaten = f"any of the other {len(rivals)}"
     if len(lead.leaders) == 1:
         headline = (
-            f"{lead.leaders[0]} leads{among} with {score}, but is not shown to beat "
-            f"{_names(rivals, 'or')}."
+            f"{lead.leaders[0]} leads{among} with {score}, but is not shown to beat {unbeaten}."
         )
     else:
-        rest = f", and are not shown to beat {_names(rivals, 'or')}" if rivals else ""
-        headline = f"{_names(lead.leaders)} share the lead{among} with {score}{rest}."
+        rest = f", and are not shown to beat {unbeaten}" if rivals else ""
+        headline = f"{_few_names(lead.leaders)} share the lead{among} with {score}{rest}."
     if lead.beaten:
         details.insert(0, f"Shown to be worse: {_names(lead.beaten)}.")
     if behind := [label for label in rivals if label not in comparison.best]:
@@ -115,7 +120,7 @@ def _race_headline(comparison: Comparison, race: Race) -> str:
     if race.winner:
         return f"{race.winner} won the race {after}."
     if len(race.standing) > 1:
-        return f"{_names(race.standing)} were still tied when the race ended {after}."
+        return f"{_few_names(race.standing)} were still tied when the race ended {after}."
     return (
         f"{_names(race.standing) or 'No run'} remains in the race, which has no winner, as not "
         "every entrant could be run."
@@ -142,9 +147,15 @@ def _grouped(values: Mapping[str, Key]) -> dict[Key, list[str]]:
     return groups
 
 
-def _names(labels: Iterable[str], last: str = "and") -> str:
+def _few_names(labels: Sequence[str], last: str = "and") -> str:
+    """Labels for a headline: the first, and as many more as fit."""
+    lists = [_names(labels, last, most) for most in range(_MOST_NAMES, 1, -1)]
+    return next((text for text in lists if len(text) <= _HEADLINE_NAMES), lists[-1])
+
+
+def _names(labels: Iterable[str], last: str = "and", most: int = _MOST_NAMES) -> str:
     """Labels for a sentence, such as `a, b and c`, with a count in place of the rest of many."""
     names = list(labels)
-    if len(names) > _MOST_NAMES:
-        names[_MOST_NAMES - 1 :] = [f"{len(names) - _MOST_NAMES + 1} others"]
+    if len(names) > most:
+        names[most - 1 :] = [f"{len(names) - most + 1} others"]
     return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)

@@ -17,6 +17,7 @@ from roboeval.store.run import Run
 _ALWAYS_TESTED = math.comb(20, 2)
 _WORK, _WORK_OF_A_TASK = 1_000_000, 100
 """In episodes matched. Past 20 runs, tests of success go on until they have done that much."""
+_CUT_SHORT = "some episodes were cut short, which spares them costs"
 
 
 class Ranking(NamedTuple):
@@ -57,7 +58,9 @@ def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
     unranked = {each.label: flaw for each in entrants if (flaw := _flaw(each.result))}
     sound = [each for each in entrants if each.label not in unranked]
     metric = _metric([each.result for each in sound])
-    sound.sort(key=lambda each: each.result.mean(metric), reverse=True)
+    # An episode that is cut short is spared its costs, so such a run can lose but can't lead.
+    cut_short = {each.label for each in sound if metric != "success" and each.result.not_ok}
+    sound.sort(key=lambda each: (each.label in cut_short, -each.result.mean(metric)))
     wins, tested = _wins(sound, metric, len(entrants))
     losers = {loser for _, loser in wins}
     if all(each.label in losers for each in sound):  # Pairs on different seeds can form a circle.
@@ -67,8 +70,13 @@ def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
     withheld = _mismatch(sound) if len(sound) > 1 else "fewer than two can be ranked"
     if not withheld:
         scores = {e.label: e.result.mean(metric) for e in sound if e.label not in losers}
-        top = max(scores.values())
-        leaders = [label for label, score in scores.items() if math.isclose(score, top)]
+        fair = {label: score for label, score in scores.items() if label not in cut_short}
+        top = max(fair.values(), default=-math.inf)
+        leaders = [label for label, score in fair.items() if math.isclose(score, top)]
+        flattered = [label for label in scores if label in cut_short and scores[label] >= top]
+        unranked |= dict.fromkeys(flattered, _CUT_SHORT)
+        if not leaders:
+            withheld = "reward can't rank runs whose episodes were cut short"
     beaten = {loser for winner, loser in wins if winner in leaders}
     lead = Lead(
         metric=metric,
@@ -122,8 +130,12 @@ def _wins(
         most = max(most, _WORK // (episodes + _WORK_OF_A_TASK * tasks))
     candidates = itertools.islice(itertools.combinations(sound, 2), most)
     pairs = [pair for pair in candidates if not _mismatch(pair)]
-    contests = [contest(a.run, b.run, ALPHA / (runs - 1)) for a, b in pairs]
-    adjusted = holm([each.p_value for each in contests], family=math.comb(runs, 2))
+    # A permutation test's lowest p-value is a twentieth of the level that it is given. From 40
+    # runs on, `level` would let no pair pass. More draws are slow, so the top run's pairs get them.
+    family, level = math.comb(runs, 2), ALPHA / (runs - 1)
+    top_level = min(level, 10 * ALPHA / family)
+    contests = [contest(a.run, b.run, top_level if a is sound[0] else level) for a, b in pairs]
+    adjusted = holm([each.p_value for each in contests], family=family)
     wins = [
         (b.label, a.label) if found.b_is_ahead else (a.label, b.label)
         for (a, b), found, p_adjusted in zip(pairs, contests, adjusted, strict=True)

@@ -154,7 +154,12 @@ def _result_rows(runs: list[RunResult]) -> list[list[str]]:
             column("avg_reward"), readable
         )
     else:
-        rows["reward"] = with_changes(column("avg_reward"))
+        # An episode that is cut short is spared its costs, so a change from or to it misleads.
+        whole = with_changes([None if run.not_ok else run.avg_reward for run in runs])
+        rows["reward"] = [
+            f"{readable(run.avg_reward or 0)} (cut short)" if run.not_ok else cell
+            for run, cell in zip(runs, whole, strict=True)
+        ]
     rows["max reward"] = with_changes(column("avg_max_reward"))
     rows["steps to success"] = with_changes(column("avg_steps_to_success"))
     for stage in runs[0].stages:

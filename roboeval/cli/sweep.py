@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from roboeval.cli import options as shared
+from roboeval.cli.repeats import Repeats, warnings_once
 from roboeval.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def sweep_command(
 
     sources = [] if watch else find_sources(checkpoints, backend)
     folder = out or (Path(checkpoints[0], "sweep") if watch else default_folder(sources))
-    with open_sweep(config, options, vary or [], folder) as sweep:
+    with warnings_once() as repeats, open_sweep(config, options, vary or [], folder) as sweep:
         if watch:
             try:
                 for cell in Watcher(sweep, Path(checkpoints[0]), backend).follow(until_idle):
@@ -99,23 +100,24 @@ def sweep_command(
             finally:  # Ctrl-C is the usual way to end a watch.
                 if sweep.runs:
                     print()
-                    _conclude(sweep, describe_grid(sweep))
+                    _conclude(sweep, repeats, describe_grid(sweep))
         elif race:
             outcome = run_race(sweep, sources, round_size)
             sweep.raise_if_nothing_ran()
-            _conclude(sweep, describe_race(sweep, outcome))
+            _conclude(sweep, repeats, describe_race(sweep, outcome))
         else:
             sweep.evaluate(sources)
             sweep.raise_if_nothing_ran()
-            _conclude(sweep, describe_grid(sweep))
+            _conclude(sweep, repeats, describe_grid(sweep))
     raise Exit(not sweep.ok)
 
 
-def _conclude(sweep: Sweep, standings: str) -> None:
+def _conclude(sweep: Sweep, repeats: Repeats, standings: str) -> None:
     from roboeval.analysis.leader import leader_statement
     from roboeval.analysis.tables import statement_text
     from roboeval.cli.printing import short_path
 
+    repeats.name_cells(sweep.runs)
     comparison = sweep.compare()
     if leader := leader_statement(comparison):
         print(statement_text(leader), end="\n\n")

@@ -12,6 +12,7 @@ from roboeval import compare, rollout
 from roboeval.analysis import ranking
 from roboeval.analysis.comparison import compare_runs
 from roboeval.analysis.leader import leader_statement
+from roboeval.analysis.tables import as_text
 from tests.analysis.samples import outcomes, run_of, suite_of
 from tests.support import Scripted, counter_run
 
@@ -137,11 +138,50 @@ def test_without_success_the_lead_is_in_reward():
     assert "with a mean reward of -19,260," in said.headline
 
 
+def cut_short(reward):
+    run = run_of(np.full(12, reward), "reward")
+    invalid = tuple(each.model_copy(update={"status": "invalid_action"}) for each in run.episodes)
+    return replace(run, episodes=invalid)
+
+
+def test_a_run_does_not_lead_by_the_costs_that_invalid_actions_spared_it():
+    costs = np.linspace(-1300, -1200, 12)
+    runs = {"a": run_of(costs, "reward"), "b": run_of(costs - 500, "reward"), "nan": cut_short(0)}
+    best, said = ranked(**runs)
+    assert (best, said.kind) == (["a", "nan"], "undecided")
+    assert said.headline.startswith("a leads among the runs that can be ranked")
+    assert "nan can't be ranked: some episodes were cut short" in " ".join(said.details)
+    assert "0 (cut short)" in as_text(compare(*runs.values()))
+    assert ranked(a=run_of(-costs, "reward"), nan=cut_short(0))[0] == ["a"]
+    assert ranked(a=cut_short(-1), b=cut_short(0))[1].headline.startswith("No run can be called")
+
+
 def test_of_very_many_pairs_those_of_the_highest_scores_are_tested(monkeypatch):
     monkeypatch.setattr(ranking, "_WORK", 0)
     best, said = ranked(**{f"r{at}": winning(at, 60) for at in range(25)}, top=winning(60, 60))
     assert (best, said.kind) == (["top"], "best")
     assert "all 325 pairs. Only the 190 with the highest scores" in said.details[-1]
+
+
+def test_among_many_runs_a_far_higher_reward_is_shown_to_be_the_best():
+    rng = np.random.default_rng(0)
+    runs = {f"r{at}": run_of(rng.normal(0, 1, 24), "reward") for at in range(40)}
+    best, said = ranked(**runs, top=run_of(rng.normal(50, 1, 24), "reward"))
+    assert (best, said.kind) == (["top"], "best")
+
+
+def test_the_closest_rivals_are_named_first():
+    runs = {f"r{wins}": winning(wins) for wins in (0, 15, 16, 17, 18, 19, 20)}
+    assert ranked(**runs)[1].headline.endswith("not shown to beat r19, r18, r17 or 2 others.")
+
+
+def test_a_sweeps_long_labels_leave_a_sentence_that_can_be_read():
+    label = "step83124 (latency_ms={}, action_steps=16)".format
+    _, said = ranked(**{label(at): winning(2 if at < 5 else 1, 2) for at in range(12)})
+    assert said.headline == (
+        f"{label(0)} and 4 others share the lead with 100.0% success, and are not shown to beat "
+        "any of the other 7."
+    )
 
 
 def test_a_warning_that_holds_for_many_runs_is_given_once():

@@ -147,6 +147,17 @@ def test_a_later_comparison_names_the_winner_that_the_race_did(cli, training_run
     assert compare("runs/x/sweep").race is None
 
 
+@pytest.mark.parametrize("delays", ["9000", "0,9000"])
+def test_a_warning_is_not_printed_for_every_cell(cli, training_run, delays):
+    write_yaml("runs/x/roboeval.yaml", env=SLIDER, max_steps=5, hold="zero")
+    result = cli("sweep", training_run, f"--vary=latency_ms={delays}", "--episodes=1")
+    first, *later = (line for line in result.err.splitlines() if "only ever holds" in line)
+    named = "warning: For step1 (latency_ms=9000), step2 (latency_ms=9000): "
+    assert later == ([first.replace("warning: ", named)] if "," in delays else [])
+    stored = [load_run(cell).manifest.warnings for cell in cells()]
+    assert sum(first.removeprefix("warning: ") in each for each in stored) == 2
+
+
 def test_a_sweep_ends_by_leading_with_its_best_cell(cli, training_run):
     out = cli("sweep", training_run, "--episodes=6", "--stop-on-success").out
     assert out.startswith("step2 is the best with 100.0% success, and is shown to beat step1.\n")
