@@ -68,6 +68,9 @@ def _of_the_lead(comparison: Comparison, lead: Lead) -> Statement:
         headline = (
             f"{lead.leaders[0]} leads{among} with {score}, but is not shown to beat {unbeaten}."
         )
+    elif len(lead.leaders) == len(labels):
+        everyone = "Both runs" if len(labels) == 2 else f"All {len(labels)} runs"
+        headline = f"{everyone} are level, with {score}."
     else:
         rest = f", and are not shown to beat {unbeaten}" if rivals else ""
         headline = f"{_few_names(lead.leaders)} share the lead{among} with {score}{rest}."

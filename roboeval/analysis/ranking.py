@@ -17,6 +17,7 @@ from roboeval.store.run import Run
 _ALWAYS_TESTED = math.comb(20, 2)
 _WORK, _WORK_OF_A_TASK = 1_000_000, 100
 """In episodes matched. Past 20 runs, tests of success go on until they have done that much."""
+_MANY_RUNS, _MOST_RUNS_TO_DRAW_FOR = 40, 64
 _CUT_SHORT = "some episodes were cut short, which spares them costs"
 
 
@@ -130,18 +131,24 @@ def _wins(
         most = max(most, _WORK // (episodes + _WORK_OF_A_TASK * tasks))
     candidates = itertools.islice(itertools.combinations(sound, 2), most)
     pairs = [pair for pair in candidates if not _mismatch(pair)]
-    # A permutation test's lowest p-value is a twentieth of the level that it is given. From 40
-    # runs on, `level` would let no pair pass. More draws are slow, so the top run's pairs get them.
-    family, level = math.comb(runs, 2), ALPHA / (runs - 1)
-    top_level = min(level, 10 * ALPHA / family)
-    contests = [contest(a.run, b.run, top_level if a is sound[0] else level) for a, b in pairs]
-    adjusted = holm([each.p_value for each in contests], family=family)
+    contests = [contest(a.run, b.run, _level(runs, a is sound[0])) for a, b in pairs]
+    adjusted = holm([each.p_value for each in contests], family=math.comb(runs, 2))
     wins = [
         (b.label, a.label) if found.b_is_ahead else (a.label, b.label)
         for (a, b), found, p_adjusted in zip(pairs, contests, adjusted, strict=True)
         if p_adjusted < ALPHA
     ]
     return wins, len(pairs)
+
+
+def _level(runs: int, of_the_top_run: bool) -> float:
+    """The level for a permutation test to draw for. Its lowest p-value is a twentieth of that."""
+    if runs < _MANY_RUNS:
+        return ALPHA / (runs - 1)
+    # To pass among so many pairs takes so many draws that only the top run's pairs get them.
+    if of_the_top_run and runs <= _MOST_RUNS_TO_DRAW_FOR:
+        return 10 * ALPHA / math.comb(runs, 2)
+    return ALPHA
 
 
 def _race(entrants: Sequence[_Entrant]) -> Race | None:

@@ -53,6 +53,11 @@ def test_level_runs_share_the_lead():
     assert said.headline.endswith("beat a.")
 
 
+def test_where_every_run_fails_none_is_said_to_lead():
+    _, said = ranked(a=winning(0), b=winning(0), c=winning(0))
+    assert said.headline == "All 3 runs are level, with 0.0% success."
+
+
 def test_the_correction_counts_the_pairs_that_lack_the_first_run():
     # p = 1/64 for each pair with b: enough among 3 pairs, and not among 6.
     runs = {"a": winning(0), "b": winning(7), "c": winning(0), "d": winning(0)}

@@ -367,7 +367,7 @@ def test_a_watch_prints_and_reports_in_step_with_its_checkpoints(watching, monke
         if len(calls) % 2 and (step := len(calls) // 2 + 3) <= count:
             write_onnx(f"runs/x/step{step}.onnx", ECHO, SEEK_GOAL)
 
-    def write_report(sweep):
+    def write_report(sweep, comparison=None):
         reported.append(len(sweep.runs))
         return Path("report.html").absolute()
 
@@ -375,7 +375,7 @@ def test_a_watch_prints_and_reports_in_step_with_its_checkpoints(watching, monke
     monkeypatch.setattr(Sweep, "write_report", write_report)
     result = watching("--until-idle=0", "--max-steps=1")
     assert result.code == 0
-    assert len(result.out.splitlines()) == 2 * count + 5
+    assert len(result.out.splitlines()) == 2 * count + 8
     assert reported[-1] == count
     assert sum(reported) <= 6 * count  # A report after each would make it 465.
 
