@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import imageio_ffmpeg
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from pydantic import BaseModel
 
 from roboeval.config.rollout import Logger
@@ -286,8 +286,11 @@ def _as_gif(video: Path, caption: str) -> tuple[bytes, tuple[int, int]]:
     with closing(imageio_ffmpeg.read_frames(str(video), output_params=filters)) as reader:
         size = next(reader)["size"]
         frames = [Image.frombytes("RGB", size, raw) for raw in reader]
+    font = ImageFont.load_default(12)
     for frame in frames:
-        ImageDraw.Draw(frame).text((4, 2), caption, "white", stroke_width=1, stroke_fill="black")
+        draw = ImageDraw.Draw(frame)
+        draw.rectangle((0, 0, draw.textlength(caption, font) + 8, 17), "black")
+        draw.text((4, 1), caption, "white", font)
     gif = io.BytesIO()
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=frame_ms, loop=0)
     return gif.getvalue(), size
