@@ -1,16 +1,35 @@
 """The HTML report, in a real browser."""
 
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
-from tests.support import counter_run, legacy_run
+from roboeval import rollout
+from roboeval.analysis.report import curves
+from tests.analysis.test_suites import sides
+from tests.support import (
+    COUNTER,
+    ECHO,
+    SLIDER,
+    Scripted,
+    counter_run,
+    edit_json,
+    legacy_run,
+    trajectory,
+    write_onnx,
+)
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 WITH_VIDEO = {"no_video": False, "video_size": "32x32", "episodes": 3}
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+TIMES = "[...document.querySelectorAll('video')].map(video => video.currentTime)"
 
 
 @pytest.fixture(scope="module")
@@ -22,39 +41,68 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a page, and fails the test if it raises an error or asks for anything remote."""
-    context, faults = browser.new_context(offline=True), []
+    contexts, faults = [], []
+    local = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
-    def open_page(path):
-        page = context.new_page()
+    def open_page(place, **device):
+        is_served = str(place).startswith("http")
+        contexts.append(browser.new_context(offline=not is_served, **device))
+        page = contexts[-1].new_page()
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
-        page.goto(Path(path).absolute().as_uri())
+        page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
+        page.goto(place if is_served else Path(place).absolute().as_uri())
+        page.wait_for_selector("#players figure")
         return page
 
     yield open_page
-    context.close()
+    for context in contexts:
+        context.close()
     assert not faults
 
 
+@pytest.fixture
+def report(cli, visit):
+    def open_report(*flags, runs="runs/x", **device):
+        assert cli("report", runs, "-o", "r.html", *flags).code == 0
+        return visit("r.html", **device)
+
+    return open_report
+
+
 def wait_for_playback(page, videos):
+    page.wait_for_function(f"{TIMES}.filter(time => time > 0.4).length == {videos}")
+    return page.evaluate(TIMES)
+
+
+def wait_for_videos_at(page, seconds):
     page.wait_for_function(
-        "[...document.querySelectorAll('video')].filter(v => v.currentTime > 0.4).length"
-        f" == {videos}"
+        "[...document.querySelectorAll('video')].every(v => v.readyState > 1 && !v.seeking) && "
+        f"{TIMES}.length && {TIMES}.every(time => Math.abs(time - {seconds}) < 0.06)"
     )
-    return page.evaluate("[...document.querySelectorAll('video')].map(v => v.currentTime)")
+
+
+def figure(page, title):
+    return page.locator(".charts figure", has=page.get_by_role("heading", name=title, exact=True))
+
+
+def traces(page, title):
+    figure(page, title).locator(".main-svg").first.wait_for()
+    return figure(page, title).locator(".chart").evaluate("chart => chart.data")
+
+
+def click_curve(page, share):
+    plot = page.locator(".plot.actions").first
+    plot.click(position={"x": share * plot.bounding_box()["width"], "y": 10})
 
 
 def test_charts_grid_and_videos_work_after_a_move(cli, visit):
-    (
-        counter_run([0], max_steps=60, **WITH_VIDEO),
-        counter_run([0, 1], name="step2", max_steps=60, **WITH_VIDEO),
-    )
+    counter_run([0], max_steps=60, **WITH_VIDEO)
+    counter_run([0, 1], name="step2", max_steps=60, **WITH_VIDEO)
     assert cli("compare", "runs/x", "--html", "runs/both.html").code == 0
     page = visit(Path(shutil.move("runs", "déplacé #1")) / "both.html")
 
-    assert page.locator(".chart .main-svg >> nth=0").is_visible()
-    assert page.locator(".js-plotly-plot").count() == 6
-    success = page.evaluate("document.querySelector('.chart').data[0]")
+    expect(page.locator(".js-plotly-plot")).to_have_count(6)
+    [success] = traces(page, "Success against training step")
     assert (success["x"], success["y"]) == ([1, 2], pytest.approx([1 / 3, 2 / 3]))
     assert page.locator("#grid tbody th").all_inner_texts() == ["seed 2", "seed 1", "seed 0"]
 
@@ -62,10 +110,9 @@ def test_charts_grid_and_videos_work_after_a_move(cli, visit):
     first, second = wait_for_playback(page, videos=2)
     assert abs(first - second) < 0.35
     assert all("ep01" in video.get_attribute("src") for video in page.locator("video").all())
-    assert page.locator("#players figcaption").all_inner_texts() == [
-        "step1 · failure",
-        "step2 · success at step 2",
-    ]
+    failed, succeeded = page.locator("#players figcaption").all_text_contents()
+    assert failed == "step1 timed out at stage 1"
+    assert succeeded == "step2 success at step 2"
 
 
 def test_an_archives_report_carries_its_videos(cli, visit):
@@ -79,12 +126,202 @@ def test_an_archives_report_carries_its_videos(cli, visit):
 def test_markup_in_a_label_or_an_error_stays_text(cli, visit):
     label = "<img src=x onerror=window.hit=1><b>"
     run = counter_run([], episodes=1, env_kwargs={"crash_seeds": [9]})
-    record = run.path / "ep00/episode.json"
-    error = '"error": "</script><script>window.hit=1</script>"'
-    record.write_text(record.read_text().replace('"error": null', error).replace('"ok"', '"error"'))
+    error = "</script><script>window.hit=1</script>"
+    edit_json(run.path / "ep00/episode.json", lambda e: e.update(error=error, status="error"))
     assert cli("compare", run.path, legacy_run(label, [1, 2]), "--html", "r.html").code == 0
     page = visit("r.html")
     assert page.locator(".score h3").all_inner_texts() == ["step1", label]
-    assert label in page.locator(".legendtext").all_text_contents()
-    assert "<script>window.hit=1" in page.inner_text("#players")
+    expect(page.locator(".legendtext", has_text=label)).to_have_count(1)
+    assert error in page.inner_text("#players")
     assert page.evaluate("window.hit") is None
+
+
+def test_it_leads_with_the_best_and_states_its_terms(report):
+    for step, wins in enumerate((0, 6, 8), 1):
+        run = counter_run(range(wins), episodes=8, name=f"step{step}")
+        edit_json(run.path / "run.json", lambda m, at=step: m["checkpoint"].update(sha256=str(at)))
+    page = report()
+    leader = page.inner_text(".leader.undecided h3")
+    assert leader.index("step3") < leader.index("step2")
+    assert not page.locator(".verdict").first.is_visible()
+    facts = dict(text.split("\n") for text in page.locator("#facts div").all_inner_texts())
+    assert facts == {
+        "Episodes": "8",
+        "Step limit": "10",
+        "k": "1 step a call",
+        "Control rate": "10 Hz",
+        "Success": "goal met at any step",
+        "Date": f"{run.started_at:%Y-%m-%d}",
+    }
+    assert page.inner_text("#differs") == "Only the checkpoint differs."
+    assert not page.is_visible("#play")
+    assert "play" not in page.inner_text("#grid-hint")
+
+    counter_run([], episodes=8, name="step4", max_steps=5)
+    assert (
+        report().inner_text("#differs") == "Besides the checkpoint, the runs differ in max_steps."
+    )
+
+
+def test_the_heat_map_and_the_failures_open_their_episodes(report):
+    odd = '<i>"a_b"</i>'
+    side = {"env": "suite_tasks.py:Side"}
+    tasks = {
+        odd: side | {"instruction": "go <b>right</b>"},
+        "far": side | {"env_kwargs": {"hard": True}},
+    }
+    sides(tasks=tasks, episodes=4)
+    sides("step2", good=False, tasks=tasks, episodes=4)
+    page = report()
+    row = page.locator("#tasks tr[data-task=far]")
+    assert row.locator("td").all_inner_texts() == ["50%\n2/4 · 15–85%", "0%\n0/4 · 0–49%"]  # noqa: RUF001
+
+    page.locator("#tasks tr", has_text=odd).locator("button").last.click()
+    expect(page.locator("#playing")).to_have_text(f"{odd} · seed 0")
+    assert "go <b>right</b>" in page.inner_text("#instruction")
+    assert page.locator("#grid tbody tr").count() == 4
+
+    page.locator("#failures button[data-run='0']").click()
+    expect(page.locator("#playing")).to_contain_text("far")
+    assert page.locator("#players figcaption .failure").count() == 2
+    page.reload()
+    expect(page.locator("#playing")).to_contain_text("far")
+    assert page.input_value("#ending")
+
+
+def wavy(**options):
+    """Chunks of 4 actions that arrive 2 steps late, from a policy that sees a flipped frame."""
+    rng = np.random.default_rng(0)
+    inputs = {"eye": {"camera": "eye", "size": (8, 6), "flip": "vertical"}}
+    policy = Scripted(lambda _: rng.normal(size=(1, 8, 2)), inputs=inputs)
+    late = {"action_steps": 4, "latency_ms": 200, "hold": "zero", "max_steps": 40}
+    return rollout(policy, env=COUNTER, out="runs/x/a", **late | options)
+
+
+def test_the_curves_are_the_episodes_own_and_follow_the_video(report):
+    run = wavy(**WITH_VIDEO)
+    page = report()
+    shown = page.evaluate("view.columns[0].curves")
+    assert np.allclose(np.transpose(shown["actions"]), trajectory(run)["action"], atol=1e-4)
+    assert shown["reward"] == [[1] * 40]
+    assert page.get_attribute(".chunks", "d").startswith("M2 -6V106M6 -6V106M10 ")
+    page.wait_for_function("document.querySelector('.frames img').naturalWidth == 8")
+
+    click_curve(page, 0.51)
+    wait_for_videos_at(page, 2.04)
+    assert page.inner_text("#clock").startswith("step 20 · 2.0")
+    page.click("#play")
+    page.wait_for_function(f"{TIMES}[0] == 4 && !view.playing")
+    plot, cursor = (page.locator(name).first.bounding_box() for name in (".plot", ".cursor"))
+    assert cursor["x"] == pytest.approx(plot["x"] + plot["width"], abs=2)
+
+
+def test_curves_that_dont_fit_are_thinned_without_losing_a_spike(report, monkeypatch):
+    run = wavy(episodes=2, max_steps=700, no_video=True)
+    edit_json(run.path / "ep00/timing.json", lambda t: t["loop_total"].__setitem__(333, 5000))
+    monkeypatch.setattr(curves, "MAX_BYTES", 1500)
+    page = report()
+    [times] = page.evaluate("view.columns[0].curves.time")
+    stride = page.evaluate("view.row.cells[0].curves.stride")
+    assert stride > 1
+    assert times[333 // stride] == 5000
+    assert f"a point stands for {stride} steps" in page.inner_text("#legend")
+
+    latency = {trace["name"]: trace["x"][0] for trace in traces(page, "Step latency")}
+    assert (latency["maximum"], latency["control period"]) == (5000, 100)
+    assert latency["median"] <= latency["p99"] < 5000
+
+
+def test_a_camera_or_a_reload_keeps_the_place_even_on_a_server_without_ranges(cli, visit):
+    policy = Scripted(inputs={"goal": {"state": "goal"}})
+    video = WITH_VIDEO | {"max_steps": 200, "video_fps": 5}
+    run = rollout(policy, env=SLIDER, out="runs/x/a", **video)
+    for folder in run.path.glob("ep*"):
+        shutil.copy(folder / "rollout_above.mp4", folder / "rollout_other.mp4")
+    assert cli("report", "runs/x").code == 0
+    handler = partial(SimpleHTTPRequestHandler, directory=Path("runs/x").absolute())
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            page = visit(f"http://127.0.0.1:{server.server_port}/report.html")
+            page.click("#grid >> text=seed 1")
+            wait_for_playback(page, videos=1)
+            page.click("#play")
+            click_curve(page, 0.75)
+            seconds = 0.75 * 200 / run.manifest.control_hz
+            wait_for_videos_at(page, seconds)
+            for change in (partial(page.select_option, "#camera", "other"), page.reload):
+                change()
+                page.wait_for_selector("video[data-url$='ep01/rollout_other.mp4']")
+                wait_for_videos_at(page, seconds)
+        finally:
+            server.shutdown()
+
+
+def test_the_grid_takes_only_its_own_keys(report):
+    counter_run([0], episodes=3)
+    page = report()
+    page.evaluate(
+        "taken = []; addEventListener('keydown', (e) => e.defaultPrevented && taken.push(e.key))"
+    )
+    page.locator("#grid tbody tr").first.focus()
+    for key in ("ArrowDown", "Enter", "PageDown", "Control+f", "Tab"):
+        page.keyboard.press(key)
+    expect(page.locator("#playing")).to_have_text("seed 2")
+    assert page.evaluate("taken") == ["ArrowDown", "Enter"]
+    assert page.evaluate("document.activeElement.closest('#grid')") is None
+
+
+def test_it_works_on_a_phone(report):
+    for step in range(4):
+        counter_run([0], name=f"step{step}", **WITH_VIDEO | {"episodes": 1})
+    page = report(**PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("#time").bounding_box()["width"] > 200
+
+    table = page.locator(".scroll:has(.figures)").first
+    assert table.evaluate("table => (table.scrollLeft = 1000, table.scrollLeft)") > 200
+    assert table.locator("tbody th").first.bounding_box()["x"] == table.bounding_box()["x"]
+
+    traces(page, "Reward over time")
+    chart = figure(page, "Reward over time").locator(".chart")
+    chart.evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    before, top = chart.evaluate("chart => [[...chart.layout.xaxis.range], scrollY]")
+    touches = page.context.new_cdp_session(page)
+    for kind, y in [("touchStart", 440), *(("touchMove", y) for y in range(430, 330, -10))]:
+        touch = {"type": kind, "touchPoints": [{"x": 100 + y / 4, "y": y}]}
+        touches.send("Input.dispatchTouchEvent", touch)
+    touches.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function(f"scrollY > {top} + 30")
+    assert chart.evaluate("chart => chart.layout.xaxis.range") == before
+
+
+def test_the_success_step_is_that_of_the_rule_in_force(report):
+    policy = write_onnx("runs/x/step1.onnx", ECHO)
+    rollout(policy, env=COUNTER, env_kwargs={"goal_steps": [7]}, episodes=1, no_video=True)
+    assert "success at step 7" in report().inner_text("#players")
+    assert "success at step 0" in report("--success-reward=1").inner_text("#players")
+
+
+def test_an_episode_that_success_ends_stays_in_the_mean_reward(report):
+    counter_run([0], episodes=2, stop_on_success=True)
+    [reward] = traces(report(), "Reward over time")
+    assert reward["y"] == [1, 1, *[1.5] * 8]
+
+
+def test_many_runs_get_small_multiples_and_keep_every_chart(cli, visit):
+    for step in range(9):
+        write_onnx(f"runs/x/step{step}.onnx", ECHO)
+    flags = [f"--env={COUNTER}", "--vary=max_steps=2,4", "--episodes=1"]
+    assert cli("sweep", "runs/x", *flags).code == 0
+    page = visit("runs/x/sweep/report.html", color_scheme="dark")
+    names = figure(page, "Success against max_steps").locator("h4").all_inner_texts()
+    assert names == [f"step{step}" for step in range(9)]
+    assert figure(page, "Reward over time").locator(".chart").count() == 18
+    assert all(len(trace["y"]) == 18 for trace in traces(page, "Step latency"))
+    paper = figure(page, "Step latency").locator(".chart").evaluate("c => c.layout.paper_bgcolor")
+    assert paper == "#181e28"
+
+    page.locator("#grid tbody td").last.click()
+    expect(page.locator("#players figcaption").first).to_contain_text("step8")
+    assert page.locator("#players figure").count() <= 3

@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 from roboeval import compare, load_run, rollout
-from roboeval.analysis.report.page import grid_rows
+from roboeval.analysis.report.episodes import grid_rows
 from roboeval.analysis.stratified import Strata, Stratum
 from roboeval.analysis.tables import as_csv, as_latex
 from roboeval.export.parity import _significant_differences
@@ -171,8 +171,8 @@ def test_every_format_has_tasks_as_rows_and_runs_as_columns(cli):
     assert [row["name"] for row in rows] == [*TASKS, "easy", "hard", "sides", "all tasks"]
     assert (rows[-1]["step1.successes"], rows[-1]["step2.verdict"]) == ("20", "a_better")
     assert r"far & 50.0 {\scriptsize [21.5, 78.5]} & 0.0 {" in cli(*command, "--latex").out
-    assert "<th>group easy</th>" in Path("r.html").read_text()
-    assert len(grid_rows(runs, Path("r.html"), False)) == 24
+    assert ">group easy</th>" in Path("r.html").read_text()
+    assert len(grid_rows(runs)) == 24
 
 
 def test_latex_keeps_a_label_as_text(cli):

@@ -88,7 +88,7 @@ def test_the_report_has_latency_curves_and_a_heat_map(cli):
     assert cli("sweep", "demo:step83124", *axes, "--episodes=1", "--max-steps=9").code == 0
     page = Path("runs/demo/sweep/report.html").read_text()
     assert "Success against latency" in page
-    assert '"x": ["0", "40"], "xgap": 3, "y": ["4", "8"]' in page
+    assert '"x":["0","40"],"y":["4","8"]' in page
 
 
 @pytest.mark.parametrize(

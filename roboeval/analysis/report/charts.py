@@ -1,39 +1,56 @@
-"""The report's charts, as Plotly figures."""
+"""The report's charts of its runs, as Plotly figures."""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboeval.analysis.differences import differing, evaluation_of, fixed_factor, setting_text
-from roboeval.analysis.results import RunResult
+from roboeval.analysis.report.curves import RunCurves
+from roboeval.analysis.results import Comparison, RunResult
 from roboeval.analysis.tables import STEP_GROUPS, mean_ms
-from roboeval.store import layout
-from roboeval.store.episode import read_step_times, read_trajectory
+from roboeval.analysis.tasks import task_records
+from roboeval.errors import readable
 from roboeval.store.run import Run
 from roboeval.store.summary import PHASES
 
-COLOURS = ("#2f6fde", "#e8871a", "#1a9e77", "#c2418c", "#7b5cd6", "#0e9fb5", "#9a7b12", "#66707f")
-_PHASE_COLOURS = ("#8ecae6", "#ffcf70", "#e76f51", "#3d5a80")
-_MOST_EPISODES = 50
-_MOST_POINTS = 1000
+COLOURS = ("#3b7de9", "#e0851c", "#1a9e77", "#d0529b", "#8b6fe0", "#11a3ba", "#a88a1c", "#7d8798")
+GREY = "#8a94a3"
+MOST_PANELS = 60
+_PHASE_COLOURS = ("#8ecae6", "#ffcf70", "#e76f51", "#5478a8")
+_HEAT_COLOURS = [[0, "#f2a58a"], [0.5, "#f6efdc"], [1, "#74c3bd"]]
+_MOST_POINTS = 500
+_HEIGHT, _PANEL_HEIGHT, _ROW_HEIGHT = 290, 200, 24
+
+Trace = dict[str, Any]
+
+
+class Panel(NamedTuple):
+    """One Plotly figure. It has a title only as one of several."""
+
+    title: str
+    traces: list[Trace]
 
 
 class Chart(NamedTuple):
-    """One Plotly figure, with its title and caption."""
+    """One figure, or small multiples that share a layout, with a title and a caption."""
 
     title: str
     caption: str
-    traces: list[dict[str, Any]]
+    panels: list[Panel]
     layout: dict[str, Any]
+    height: int = _HEIGHT
 
 
-def colour(position: int) -> str:
-    """The colour of the run at this position."""
-    return COLOURS[position % len(COLOURS)]
+def run_colours(comparison: Comparison) -> list[str]:
+    """A colour for each run. Where there are too few to go round, only the best have one."""
+    if len(comparison.runs) <= len(COLOURS):
+        return list(COLOURS[: len(comparison.runs)])
+    best = set(comparison.best) if len(comparison.best) < len(comparison.runs) else set()
+    return [COLOURS[0] if run.label in best else GREY for run in comparison.runs]
 
 
 def text(label: str) -> str:
@@ -43,29 +60,82 @@ def text(label: str) -> str:
 
 def axis(title: str, **settings: Any) -> dict[str, Any]:
     """A Plotly axis with a title."""
-    return {"title": {"text": title}, **settings}
+    return {"title": {"text": text(title)}, **settings}
 
 
 SHARE_AXIS = {"tickformat": ".0%", "range": [-0.04, 1.04]}
 
 
-def charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
-    """The charts of success, stages, timing and reward, leaving out any that has no data."""
-    if len(runs) > len(COLOURS):  # Too many to tell apart by colour.
-        success = _success(results)
-        against_step = "title" in success.layout["xaxis"]
-        return [success] if against_step else []
+def _single(title: str, caption: str, traces: list[Trace], layout: dict[str, Any]) -> Chart:
+    return Chart(title, caption, [Panel("", traces)] if traces else [], layout)
+
+
+def _by_run(title: str, caption: str, traces: list[Trace], layout: dict[str, Any]) -> Chart:
+    """A chart with a row for each run, and the height for them."""
+    rows = max((len(trace["y"]) for trace in traces), default=0)
+    names = {"type": "category", "autorange": "reversed", "dtick": 1}
+    chart = _single(title, caption, traces, layout | {"yaxis": names})
+    return chart._replace(height=max(_HEIGHT, 90 + _ROW_HEIGHT * rows))
+
+
+def panel_chart(title: str, caption: str, panels: list[Panel], layout: dict[str, Any]) -> Chart:
+    """Small multiples, which say so if some are left out."""
+    if len(panels) > MOST_PANELS:
+        caption += f" These are the first {MOST_PANELS} of {len(panels):,}."
+    height = _PANEL_HEIGHT if len(panels) > 1 else _HEIGHT
+    return Chart(title, caption, panels[:MOST_PANELS], layout | {"showlegend": False}, height)
+
+
+def lines_chart(
+    title: str,
+    caption: str,
+    lines: Mapping[str, Trace],
+    layout: dict[str, Any],
+    colours: Sequence[str] = COLOURS,
+) -> Chart:
+    """Named lines in one figure. If colours can't tell them apart, each has a panel of its own."""
+    if len(lines) <= len(COLOURS):
+        traces = [
+            line | {"name": text(name), "line": {"color": colour}}
+            for (name, line), colour in zip(lines.items(), colours, strict=False)
+        ]
+        return _single(title, caption, traces, layout | {"showlegend": True})
+    panels = [Panel(name, [line | {"line": {"color": COLOURS[0]}}]) for name, line in lines.items()]
+    alike = {f"{side}axis": {"range": _range(lines, side)} | layout[f"{side}axis"] for side in "xy"}
+    return panel_chart(title, caption, panels, alike)
+
+
+def _range(lines: Mapping[str, Trace], side: str) -> list[float]:
+    values = [value for line in lines.values() for value in line[side]]
+    margin = (max(values) - min(values)) / 20 or 1
+    return [min(values) - margin, max(values) + margin]
+
+
+def share_heat_map(x: list[str], y: list[str], z: list[list[float | None]]) -> Trace:
+    """A Plotly heat map of shares, each written in its cell."""
+    return {
+        **{"type": "heatmap", "x": x, "y": y, "z": z, "zmin": 0, "zmax": 1, "xgap": 3, "ygap": 3},
+        "colorscale": _HEAT_COLOURS,
+        "showscale": False,
+        "texttemplate": "%{z:.0%}",
+        "hovertemplate": "%{y}, %{x}: %{z:.1%}<extra></extra>",
+    }
+
+
+def charts(runs: Sequence[Run], comparison: Comparison, curves: Sequence[RunCurves]) -> list[Chart]:
+    """The charts of success, stages, reward and timing, leaving out any that has no data."""
+    results, colours = comparison.runs, run_colours(comparison)
     found = [
-        _success(results),
-        _stages(results),
+        _success(results, colours),
+        _stages(results, colours),
+        _reward(results, colours, curves),
+        _latency(runs, results, curves),
         *(_phases(results, group) for group in STEP_GROUPS),
-        _latency(runs, results),
-        _reward(runs, results),
     ]
-    return [chart for chart in found if chart.traces]
+    return [chart for chart in found if chart.panels]
 
 
-def success_points(results: Sequence[RunResult], xs: Sequence[Any]) -> dict[str, Any]:
+def success_points(results: Sequence[RunResult], xs: Sequence[Any]) -> Trace:
     """A Plotly trace of success rates at `xs`, with their intervals as error bars."""
     rates = [result.success_rate or 0 for result in results]
     bounds = [r.success_ci95 or (rate, rate) for r, rate in zip(results, rates, strict=True)]
@@ -85,46 +155,111 @@ def success_points(results: Sequence[RunResult], xs: Sequence[Any]) -> dict[str,
     }
 
 
-def _success(results: Sequence[RunResult]) -> Chart:
-    known = [(at, each) for at, each in enumerate(results) if each.success_rate is not None]
-    by_step = len({each.step for _, each in known} - {None}) == len(known) > 1
+def _success(results: Sequence[RunResult], colours: Sequence[str]) -> Chart:
+    known = [(r, c) for r, c in zip(results, colours, strict=True) if r.success_rate is not None]
+    if not known:
+        return _single("", "", [], {})
+    by_step = len({each.step for each, _ in known} - {None}) == len(known) > 1
     if by_step:
-        known.sort(key=lambda item: item[1].step or 0)
-    shown = [each for _, each in known]
-    traces = []
-    if shown:
-        points = success_points(
-            shown, [each.step if by_step else text(each.label) for each in shown]
-        )
-        points["error_y"]["color"] = "#8a94a3"
-        marker = {"size": 12, "color": [colour(at) for at, _ in known]}
-        mode = "lines+markers" if by_step else "markers"
-        traces = [points | {"mode": mode, "marker": marker, "line": {"color": "#c3cad5"}}]
-    xaxis = axis("training step", rangemode="tozero") if by_step else {"type": "category"}
-    return Chart(
-        "Success against training step" if by_step else "Success",
-        "Bars are 95% Wilson intervals.",
-        traces,
-        {"xaxis": xaxis, "yaxis": SHARE_AXIS, "showlegend": False},
-    )
+        known.sort(key=lambda item: item[0].step or 0)
+    shown, caption = [each for each, _ in known], "Bars are 95% Wilson intervals."
+    if len(results) > len(COLOURS) and len(set(colours)) > 1:
+        caption += " Blue runs aren't shown to be worse than any other."
+    points = success_points(shown, [each.step if by_step else text(each.label) for each in shown])
+    points["error_y"]["color"] = GREY
+    points["marker"] = {"size": 11, "color": [colour for _, colour in known]}
+    if by_step:
+        line = points | {"mode": "lines+markers", "line": {"color": GREY, "width": 1}}
+        layout = {"xaxis": axis("training step", rangemode="tozero"), "yaxis": SHARE_AXIS}
+        return _single("Success against training step", caption, [line], layout)
+    points |= {"x": points["y"], "y": points["x"], "error_x": points.pop("error_y")}
+    points |= {"mode": "markers", "hovertemplate": "%{text} = %{x:.1%}<extra></extra>"}
+    return _by_run("Success", caption, [points], {"xaxis": SHARE_AXIS})
 
 
-def _stages(results: Sequence[RunResult]) -> Chart:
+def _stages(results: Sequence[RunResult], colours: Sequence[str]) -> Chart:
+    title = "How far episodes get"
+    caption = "The share of episodes whose best step reached each reward."
+    names = [f"stage {stage}" for stage in results[0].stages]
+    if names and len(results) > len(COLOURS):
+        labels = [text(result.label) for result in results]
+        heat_map = share_heat_map(names, labels, [[*each.stages.values()] for each in results])
+        return _by_run(title, caption, [heat_map], {"xaxis": {"showgrid": False, "side": "top"}})
     traces = [
         {
             "type": "bar",
             "name": text(result.label),
-            "x": [f"stage {stage}" for stage in result.stages],
+            "x": names,
             "y": list(result.stages.values()),
-            "marker": {"color": colour(at)},
+            "marker": {"color": colour},
         }
-        for at, result in enumerate(results)
-        if result.stages
+        for result, colour in zip(results, colours, strict=True)
+        if names
     ]
-    caption = "The share of episodes whose best step reached each reward."
-    return Chart(
-        "How far episodes get", caption, traces, {"yaxis": SHARE_AXIS | {"range": [0, 1.04]}}
+    return _single(title, caption, traces, {"yaxis": SHARE_AXIS | {"range": [0, 1.04]}})
+
+
+def _reward(
+    results: Sequence[RunResult], colours: Sequence[str], curves: Sequence[RunCurves]
+) -> Chart:
+    lines, used = {}, []
+    for result, colour, own in zip(results, colours, curves, strict=True):
+        if len(reward := own.mean_reward):
+            steps = np.unique(np.linspace(0, len(reward) - 1, _MOST_POINTS).astype(int))
+            values = [float(f"{value:.5g}") for value in reward[steps]]
+            lines[result.label] = {"x": steps.tolist(), "y": values, "mode": "lines"}
+            used.append(colour)
+    caption = "The mean over episodes. One that ends early keeps its last reward if it succeeded,"
+    layout = {"xaxis": axis("step"), "yaxis": axis("reward", rangemode="tozero")}
+    return lines_chart(
+        "Reward over time", f"{caption} and otherwise drops out.", lines, layout, used
     )
+
+
+def _latency(
+    runs: Sequence[Run], results: Sequence[RunResult], curves: Sequence[RunCurves]
+) -> Chart:
+    rows = {}
+    for run, result, own in zip(runs, results, curves, strict=True):
+        if run.manifest and own.forward_ms:
+            median, p99 = np.percentile(np.concatenate(own.forward_ms), [50, 99])
+            rates = [task.control_hz for task in task_records(run).values()]
+            period = 1000 / max(rates, default=run.manifest.control_hz)
+            rows[text(result.label)] = median, p99, own.slowest_ms, period
+    markers = {
+        "median": {"symbol": "circle-open", "color": GREY, "size": 9, "line": {"width": 2}},
+        "p99": {"symbol": "circle", "color": COLOURS[0], "size": 10},
+        "maximum": {"symbol": "diamond", "color": COLOURS[1], "size": 10},
+        "control period": {"symbol": "line-ns-open", "color": "#e0524a", "size": 18},
+    }
+    markers["control period"]["line"] = {"width": 3}
+    traces = [
+        {
+            "name": name,
+            "mode": "markers",
+            "marker": marker,
+            "x": [float(row[at]) for row in rows.values()],
+            "y": list(rows),
+            "hovertemplate": "%{x:,.3~f} ms",
+        }
+        for at, (name, marker) in enumerate(markers.items())
+        if rows
+    ]
+    caption = (
+        "The median and p99 are of the steps that call the model, and the maximum is of all steps. "
+        "A step that takes longer than the control period would be late on a robot."
+    )
+    times = [time for row in rows.values() for time in row if time > 0]
+    return _by_run("Step latency", caption, traces, {"xaxis": _log_axis("ms", times or [1])})
+
+
+def _log_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
+    """Plotly's own labels a log axis with bare digits between the powers of ten."""
+    low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
+    factors = (1, 2, 5) if high - low < 3 else (1,)
+    ticks = [f * 10.0**power for power in range(math.floor(low), math.ceil(high)) for f in factors]
+    labels = list(map(readable, ticks))
+    return axis(title, type="log", range=[low, high], tickvals=ticks, ticktext=labels)
 
 
 def _phases(results: Sequence[RunResult], group: str) -> Chart:
@@ -143,158 +278,6 @@ def _phases(results: Sequence[RunResult], group: str) -> Chart:
         if timed
     ]
     which = "every step" if group == "all_steps_ms" else "the steps that call the model"
-    settings = {
-        "barmode": "stack",
-        "bargap": 0.45,
-        "xaxis": axis("ms"),
-        "yaxis": {"type": "category", "autorange": "reversed"},
-    }
-    return Chart(
-        f"Time by phase: {STEP_GROUPS[group].lower()}", f"Means over {which}.", traces, settings
-    )
-
-
-def _latency(runs: Sequence[Run], results: Sequence[RunResult]) -> Chart:
-    series = [
-        [read_step_times(f).loop_total_ms for f in _folders(run, layout.TIMING)] for run in runs
-    ]
-    style = {"mode": "markers", "marker": {"size": 3.5, "opacity": 0.7}}
-    return Chart(
-        "Latency of each step",
-        f"loop_total, the median of up to {_MOST_EPISODES} episodes. Model calls lie higher.",
-        _over_steps(series, results, np.nanmedian, style),
-        {"xaxis": axis("step"), "yaxis": axis("ms", rangemode="tozero")},
-    )
-
-
-def _reward(runs: Sequence[Run], results: Sequence[RunResult]) -> Chart:
-    series = [
-        [read_trajectory(f)["reward"] for f in _folders(run, layout.TRAJECTORY)] for run in runs
-    ]
-    return Chart(
-        "Reward over time",
-        f"The mean of those among the first {_MOST_EPISODES} episodes that are still running.",
-        _over_steps(series, results, np.nanmean, {"mode": "lines"}),
-        {"xaxis": axis("step"), "yaxis": axis("reward", rangemode="tozero")},
-    )
-
-
-def _folders(run: Run, file: str) -> list[Any]:
-    if run.manifest is None or run.files.folder is None:
-        return []
-    folders = (
-        run.files.folder / layout.episode_name(e.index) for e in run.episodes[:_MOST_EPISODES]
-    )
-    return [folder for folder in folders if (folder / file).is_file()]
-
-
-def _over_steps(
-    series: list[list[np.ndarray]],
-    results: Sequence[RunResult],
-    average: Any,
-    style: dict[str, Any],
-) -> list[dict[str, Any]]:
-    traces = []
-    for at, (episodes, result) in enumerate(zip(series, results, strict=True)):
-        if longest := max(map(len, episodes), default=0):
-            # An evenly spaced sample could fall in step with the model's calls, and miss them.
-            steps = np.sort(np.random.default_rng(0).permutation(longest)[:_MOST_POINTS])
-            padded = [
-                np.pad(e, (0, longest - len(e)), constant_values=np.nan)[steps] for e in episodes
-            ]
-            values = average(padded, axis=0).round(5).tolist()
-            trace = {"name": text(result.label), "x": steps.tolist(), "y": values, **style}
-            traces.append(trace | {"line": {"color": colour(at)}})
-    return traces
-
-
-_LATENCY, _K = "latency_ms", "action_steps"
-_MOST_HEAT_MAPS = 8
-
-
-class Point(NamedTuple):
-    """One cell of a sweep: its checkpoint and varied settings, by key, and its result."""
-
-    setting: dict[str, Any]
-    result: RunResult
-
-
-def sweep_charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Chart]:
-    """Curves of success against each numeric setting that varies, and latency heat maps."""
-    settings = [evaluation_of(run) for run in runs]
-    varying = list(differing(settings))
-    points = [
-        Point(
-            {"checkpoint": run.label, **{key: each[key] for key in varying if key in each}}, result
-        )
-        for run, each, result in zip(runs, settings, results, strict=True)
-        if each and result.success_rate is not None
-    ]
-    charts = [
-        _curves(points, key)
-        for key in varying
-        if all(_number(p.get(key)) is not None for p, _ in points)
-    ]
-    if _LATENCY in varying and _K in varying:
-        groups = list(_grouped(points, _LATENCY, _K).items())[:_MOST_HEAT_MAPS]
-        charts += [_heat_map(name, group) for name, group in groups]
-    return [chart for chart in charts if chart.traces]
-
-
-def _number(value: Any) -> float | None:
-    value = fixed_factor(value)
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
-
-
-def _grouped(points: Sequence[Point], *axes: str) -> dict[str, list[Point]]:
-    groups: dict[str, list[Point]] = {}
-    for setting, result in points:
-        rest = [
-            f"{key}={setting_text(v)}"
-            for key, v in setting.items()
-            if key not in ("checkpoint", *axes)
-        ]
-        groups.setdefault(", ".join([setting["checkpoint"], *rest]), []).append(
-            Point(setting, result)
-        )
-    return groups
-
-
-def _curves(points: Sequence[Point], key: str) -> Chart:
-    traces = []
-    for at, (name, group) in enumerate(_grouped(points, key).items()):
-        group.sort(key=lambda point: _number(point.setting[key]) or 0)
-        curve = success_points([result for _, result in group], [_number(s[key]) for s, _ in group])
-        curve["error_y"] |= {"thickness": 1, "width": 2}
-        traces.append(
-            curve | {"name": text(name), "mode": "lines+markers", "line": {"color": colour(at)}}
-        )
-    title = {_LATENCY: "latency", _K: "k"}.get(key, key)
-    layout = {"xaxis": axis(text(key)), "yaxis": SHARE_AXIS, "showlegend": True}
-    return Chart(f"Success against {title}", "Bars are 95% Wilson intervals.", traces, layout)
-
-
-def _heat_map(name: str, group: Sequence[Point]) -> Chart:
-    rates = {(s[_LATENCY], s[_K]): result.success_rate for s, result in group}
-    latencies, ks = (sorted({cell[side] for cell in rates}) for side in (0, 1))
-    trace = {
-        "type": "heatmap",
-        "x": [f"{each:g}" for each in latencies],
-        "y": [str(each) for each in ks],
-        "z": [[rates.get((latency, k)) for latency in latencies] for k in ks],
-        "zmin": 0,
-        "zmax": 1,
-        "colorscale": [[0, "#f6d5d2"], [0.5, "#fbf3d5"], [1, "#8fd3b6"]],
-        "showscale": False,
-        "texttemplate": "%{z:.0%}",
-        "hovertemplate": "%{x} ms, k = %{y}: %{z:.1%}<extra></extra>",
-        "xgap": 3,
-        "ygap": 3,
-    }
-    layout = {
-        "xaxis": axis(_LATENCY, type="category", showgrid=False),
-        "yaxis": axis("k", type="category", showgrid=False),
-    }
-    return Chart(
-        f"Success by latency and k: {name}", "k is the steps between model calls.", [trace], layout
-    )
+    layout = {"barmode": "stack", "bargap": 0.45, "xaxis": axis("ms")}
+    title = f"Time by phase: {STEP_GROUPS[group].lower()}"
+    return _by_run(title, f"Means over {which}.", traces, layout)

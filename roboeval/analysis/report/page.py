@@ -1,34 +1,29 @@
-"""Writing the report: one HTML file that needs no network, with its grid of episodes."""
+"""Writing the report: one HTML file that needs no network."""
 
 from __future__ import annotations
 
-import base64
-import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
-from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.report.charts import COLOURS, charts, colour, sweep_charts
+from roboeval.analysis.leader import leader_statement
+from roboeval.analysis.report.charts import COLOURS, charts, run_colours
+from roboeval.analysis.report.episodes import EpisodeGrid
+from roboeval.analysis.report.facts import facts, what_differs
+from roboeval.analysis.report.sweep_charts import sweep_charts
 from roboeval.analysis.results import Comparison
-from roboeval.analysis.tables import tables, verdicts
-from roboeval.analysis.tasks import aligned
-from roboeval.errors import ConfigError, RunFolderError
-from roboeval.store import layout
-from roboeval.store.episode import Episode
-from roboeval.store.files import DAMAGE, atomic
-from roboeval.store.run import Run, episode_folders
-from roboeval.store.score import describe_rule
+from roboeval.analysis.tables import score_rows, tables, verdicts
+from roboeval.analysis.tasks import aligned, task_records
+from roboeval.errors import ConfigError, readable
+from roboeval.store.files import atomic
+from roboeval.store.run import Run
 
-log = logging.getLogger(__name__)
-
-MAX_EMBEDDED_BYTES = 200_000_000
+_LONGEST_WORD = 24
+"""Columns widen so as not to break a word of a label, up to this many letters."""
 
 
 def write_report(
@@ -38,28 +33,39 @@ def write_report(
     page = Path(os.path.abspath(page))
     if page.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"A report's name must end in .html, unlike {page}.")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    figures = [*sweep_charts(runs, comparison.runs), *charts(runs, comparison.runs)]
-    content = environment.get_template("page.html").render(
-        tasks=list(dict.fromkeys(run.manifest.task for run in runs if run.manifest)),
+    runs, colours = aligned(runs), run_colours(comparison)
+    grid = EpisodeGrid(runs, comparison.success_reward, page, embed_videos)
+    figures = [*sweep_charts(runs, comparison.runs), *charts(runs, comparison, grid.run_curves)]
+    failures = sum((Counter(run.failures) for run in comparison.runs), Counter[str]())
+    words = [word for run in comparison.runs for word in run.label.split(" ")]
+    content = _template().render(
+        title=", ".join(dict.fromkeys(run.manifest.task for run in runs if run.manifest)),
+        facts=facts(runs, comparison),
+        differs=what_differs(runs, comparison),
         comparison=comparison,
+        leader=leader_statement(comparison),
         verdicts=verdicts(comparison),
+        score_rows=score_rows(comparison),
+        instructions=_instructions(runs),
+        endings=[ending for ending, _ in failures.most_common()],
         tables=tables(comparison),
         charts=figures,
         crowded=len(runs) > len(COLOURS),
-        colour=colour,
-        describe_rule=describe_rule,
+        colours=colours,
+        longest_word=min(max(len(word) for word in words), _LONGEST_WORD),
         plotly=get_plotlyjs(),
         data={
-            "charts": [{"traces": chart.traces, "layout": chart.layout} for chart in figures],
-            "runs": [
-                {"label": run.label, "colour": colour(at)} for at, run in enumerate(comparison.runs)
+            "panels": [
+                {"traces": panel.traces, "layout": chart.layout}
+                for chart in figures
+                for panel in chart.panels
             ],
-            "rows": grid_rows(runs, page, embed_videos),
+            "runs": [
+                {"label": run.label, "colour": colour}
+                for run, colour in zip(comparison.runs, colours, strict=True)
+            ],
+            "bestFirst": _best_first(comparison),
+            **grid.data,
         },
     )
     page.parent.mkdir(parents=True, exist_ok=True)
@@ -75,87 +81,36 @@ def default_page(source: Path, first_run: Run) -> Path:
     return place / "report.html" if place.is_dir() else place.with_suffix(".html")
 
 
-def grid_rows(runs: Sequence[Run], page: Path, embed: bool) -> list[dict[str, Any]]:
-    """The grid of episodes: a row for each task and seed, those with the most failures first."""
-    rows: dict[str, list[Episode | None]] = {}
-    for at, run in enumerate(aligned(runs)):
-        uses = Counter((episode.task, episode.seed) for episode in run.episodes)
-        for episode in run.episodes:
-            by_seed = episode.seed is not None and uses[episode.task, episode.seed] == 1
-            name = f"seed {episode.seed}" if by_seed else f"episode {episode.index}"
-            name = f"{episode.task} {name}" if episode.task else name
-            rows.setdefault(name, [None] * len(runs))[at] = episode
-    videos = _Videos(runs, page, embed)
-    ordered = sorted(
-        rows.items(), key=lambda row: -sum(_outcome(e) in ("failure", "fault") for e in row[1])
+def _best_first(comparison: Comparison) -> list[int]:
+    """The places of the runs that aren't shown to be worse than another, by falling score."""
+    runs = comparison.runs
+    best = [at for at, run in enumerate(runs) if run.label in comparison.best]
+    return sorted(best, key=lambda at: (-runs[at].mean("success"), -runs[at].mean("reward")))
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    return [
-        {"name": name, "cells": [e and _cell(e, videos.of(at, e)) for at, e in enumerate(episodes)]}
-        for name, episodes in ordered
-    ]
+    environment.filters |= {"readable": readable, "percent": _percent}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.get_template("page.html")
 
 
-def _outcome(episode: Episode | None) -> str:
-    if episode is None:
-        return "absent"
-    if episode.status != "ok":
-        return "fault"
-    return {True: "success", False: "failure", None: "unknown"}[episode.success]
+def _percent(share: float) -> str:
+    """To a tenth of a point, so that 99.6% doesn't read as 100%."""
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
-def _cell(episode: Episode, videos: dict[str, str]) -> dict[str, Any]:
+def _instructions(runs: Sequence[Run]) -> dict[str, str]:
+    """Each task's text, unless its name says the same, as LIBERO's do."""
     return {
-        "outcome": _outcome(episode),
-        "status": episode.status,
-        "reward": float(f"{episode.reward:.5g}"),
-        "successStep": episode.success_step if episode.success else None,
-        "error": episode.error,
-        "videos": videos,
+        name: task.instruction
+        for run in reversed(runs)
+        for name, task in task_records(run).items()
+        if task.instruction and task.instruction.lower() not in name.lower().replace("_", " ")
     }
-
-
-class _Videos:
-    """The URL of each episode's videos.
-
-    Links are relative to the page. What can't be linked, in an archive, is embedded.
-    """
-
-    def __init__(self, runs: Sequence[Run], page: Path, embed: bool) -> None:
-        self._page, self._embed, self._room = page, embed, MAX_EMBEDDED_BYTES
-        self._folders = [self._by_index(run) for run in runs]
-
-    @staticmethod
-    def _by_index(run: Run) -> dict[int, Traversable]:
-        if (holder := run.files.folder) is None:
-            return {}
-        folders = episode_folders(holder)
-        if run.manifest:
-            return folders
-        summarised = [each for each in folders.values() if (each / layout.SUMMARY).is_file()]
-        if len(summarised) != len(run.episodes):
-            return {0: holder} if len(run.episodes) == 1 else {}
-        return {each.index: folder for each, folder in zip(run.episodes, summarised, strict=True)}
-
-    def of(self, run: int, episode: Episode) -> dict[str, str]:
-        folder = self._folders[run].get(episode.index)
-        files = [file for file in folder.iterdir() if file.name.endswith(".mp4")] if folder else []
-        sources = {unquote(f.name[:-4].removeprefix("rollout_")): self._source(f) for f in files}
-        return {camera: source for camera, source in sorted(sources.items()) if source}
-
-    def _source(self, file: Traversable) -> str | None:
-        if (self._embed or not isinstance(file, Path)) and self._room > 0:
-            try:
-                content = file.read_bytes()
-            except DAMAGE as error:
-                raise RunFolderError(f"{file} is damaged: {error}.") from None
-            self._room -= len(content)
-            if self._room > 0:
-                return f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
-            log.warning("Only the first %d MB of video are embedded.", MAX_EMBEDDED_BYTES // 10**6)
-        return _link(file, self._page) if isinstance(file, Path) else None
-
-
-def _link(file: Path, page: Path) -> str:
-    if file.drive != page.drive:  # Windows has no relative path between two drives.
-        return file.as_uri()
-    return "./" + quote(Path(os.path.relpath(file, page.parent)).as_posix())

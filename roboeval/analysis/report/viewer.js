@@ -1,0 +1,274 @@
+// The episode view: one start's videos and curves for each run, on one clock.
+
+const byId = (id) => document.getElementById(id);
+const shared = (index) => report.shared[index];
+const readable = (value) =>
+  value.toLocaleString("en-US", Math.abs(value) < 1000 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+const MOST_COLUMNS = 6;
+
+// Text goes in through textContent only, so a label can never become markup.
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+function draw(parent, tag, attributes) {
+  const element = parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+function setOptions(select, names, first) {
+  const before = select.value;
+  select.replaceChildren(...(first ? [new Option(first, "")] : []), ...names.map((name) => new Option(name, name)));
+  if (names.includes(before)) select.value = before;
+  select.hidden = names.length < 2;
+}
+
+// The URL of each of an episode's videos and first frames, by name.
+function mediaOf(cell) {
+  const [parent, ...kinds] = shared(cell?.media) ?? ["", [], []];
+  const url = (source) => (source.startsWith("data:") ? source : `${parent}/${encodeURIComponent(cell.folder)}/${source}`);
+  const [videos, frames] = kinds.map((kind) => new Map(kind.map(([name, source]) => [name, url(source)])));
+  return { videos, frames };
+}
+
+// The inverse of `pack` in curves.py.
+async function unpack({ data, dims }) {
+  const packed = new Blob([Uint8Array.from(atob(data), (character) => character.charCodeAt(0))]);
+  const buffer = await new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
+  const count = 2 + Math.min(dims, report.mostDims);
+  const ends = new Float32Array(buffer, 0, 2 * count);
+  const bytes = new Uint8Array(buffer, ends.byteLength);
+  for (let at = 1; at < bytes.length; at++) bytes[at] += bytes[at - 1];
+  const points = bytes.length / 2 / count;
+  const level = (at) => 256 * bytes[at] + bytes[bytes.length / 2 + at];
+  const [reward, time, ...actions] = Array.from({ length: count }, (_, curve) => {
+    const [low, high] = ends.subarray(2 * curve);
+    return Array.from({ length: points }, (_, at) => low + ((high - low) * level(curve * points + at)) / report.levels);
+  });
+  return { reward: [reward], actions, time: [time] };
+}
+
+// What is on show. `time` is in simulated seconds, which are also those of the videos.
+const view = { row: null, columns: [], videos: [], time: 0, playing: false };
+
+function describe(cell) {
+  if (!cell) return "not run";
+  if (cell.outcome === "success") return cell.successStep === undefined ? "success" : `success at step ${cell.successStep}`;
+  if (cell.outcome === "unknown") return `reward ${cell.reward}`;
+  return [shared(cell.ending) ?? "failure", shared(cell.error)].filter(Boolean).join(": ");
+}
+
+// Of many runs, only the chosen one and the best are shown.
+function runsToShow(chosen) {
+  const all = [...report.runs.keys()];
+  if (all.length <= MOST_COLUMNS) return all;
+  return [...new Set([chosen, ...report.bestFirst])].slice(0, 3);
+}
+
+async function show(row, chosenRun, time, playing) {
+  const runs = runsToShow(chosenRun);
+  const texts = new Set(runs.map((at) => shared(row.cells[at]?.instruction)).filter(Boolean));
+  byId("playing").textContent = [shared(row.task), row.name].filter(Boolean).join(" · ");
+  byId("instruction").textContent = texts.size === 1 ? `“${[...texts]}”` : "";
+  const unpacked = await Promise.all(runs.map((at) => row.cells[at]?.curves && unpack(row.cells[at].curves)));
+  if (row !== view.row) return;
+
+  byId("players").replaceChildren();
+  view.columns = runs.map((at, place) => {
+    const cell = row.cells[at];
+    const figure = add(byId("players"), "figure");
+    figure.style.setProperty("--run", report.runs[at].colour);
+    const caption = add(figure, "figcaption");
+    add(caption, "b", report.runs[at].label, "run");
+    add(caption, "span", ` ${describe(cell)}`, cell?.outcome);
+    if (texts.size > 1 && cell?.instruction !== undefined) add(caption, "span", `“${shared(cell.instruction)}”`);
+    const [hz, delay] = shared(cell?.clock) ?? [];
+    const column = { cell, hz, delay, curves: unpacked[place], screen: add(figure, "div"), plots: add(figure, "div") };
+    showFirstFrames(add(figure, "div", "", "frames"), mediaOf(cell).frames);
+    return column;
+  });
+  const cameras = new Set(view.columns.flatMap(({ cell }) => [...mediaOf(cell).videos.keys()]));
+  const dimensions = Math.max(...view.columns.map(({ curves }) => curves?.actions.length ?? 0));
+  setOptions(byId("camera"), [...cameras]);
+  setOptions(byId("dimension"), Array.from({ length: dimensions }, (_, at) => `action ${at}`), "all actions");
+  if (cameras.has(view.camera)) byId("camera").value = view.camera;
+  Object.assign(view, { time, playing });
+  showVideos();
+  showCurves();
+  explain(runs.length);
+}
+
+function explain(shown) {
+  const packed = view.columns.map(({ cell }) => cell?.curves).filter(Boolean);
+  const stride = Math.max(...packed.map((each) => each.stride));
+  byId("legend").textContent = [
+    packed.length && "Click a curve to go to that step. Upright lines mark where a new chunk of actions takes over.",
+    stride > 1 && `To keep the page small, a point stands for ${stride} steps: their highest reward and time, and their first action.`,
+    packed.some(({ dims }) => dims > report.mostDims) && `Only the first ${report.mostDims} action dimensions are drawn.`,
+    report.lacksCurves && packed.length < shown && "This page has no room for every episode's curves. A report of fewer runs has them.",
+    shown < report.runs.length && "Of so many runs, the best are shown beside the one whose cell you click.",
+  ].filter(Boolean).join(" ");
+}
+
+function showFirstFrames(parent, frames) {
+  if (frames.size) add(parent, "p", "The policy's first frames", "label");
+  for (const [name, src] of frames) {
+    const frame = add(parent, "div");
+    Object.assign(add(frame, "img"), { src, alt: name, onerror: () => frame.remove() });
+    add(frame, "small", name);
+  }
+}
+
+function showVideos() {
+  for (const video of view.videos) {
+    video.onerror = null;
+    URL.revokeObjectURL(video.src);
+  }
+  view.videos = [];
+  const camera = byId("camera").value;
+  for (const { cell, screen } of view.columns) {
+    const url = mediaOf(cell).videos.get(camera);
+    screen.replaceChildren();
+    if (url) view.videos.push(loadVideo(screen, url, camera.startsWith("policy view")));
+    else if (camera) add(screen, "div", "No video", "none");
+  }
+  follow();
+}
+
+function loadVideo(screen, url, pixelated) {
+  const video = Object.assign(add(screen, "video", "", pixelated ? "pixelated" : ""), { muted: true, playsInline: true, preload: "auto" });
+  video.dataset.url = url.startsWith("data:") ? "" : url;
+  video.onloadedmetadata = () => {
+    screen.style.setProperty("--shape", video.videoWidth / video.videoHeight);
+    video.currentTime = Math.min(view.time, video.duration);
+  };
+  video.onerror = () => {
+    view.videos = view.videos.filter((other) => other !== video);
+    screen.replaceChildren();
+    add(screen, "div", "The video isn't where it was. Move the report with its runs.", "none");
+  };
+  // A browser can't seek on a server that ignores ranges, as `python -m http.server` does.
+  if (location.protocol.startsWith("http") && video.dataset.url) {
+    fetch(url).then((response) => response.blob()).then(
+      (blob) => video.isConnected && (video.src = URL.createObjectURL(blob)),
+      () => video.onerror?.(),
+    );
+  } else {
+    video.src = url;
+  }
+  return video;
+}
+
+const episodeSeconds = () => Math.max(0, ...view.columns.map(({ cell, hz }) => (hz && cell.steps ? cell.steps / hz : 0)));
+const duration = () => episodeSeconds() || Math.max(0, ...view.videos.map((video) => video.duration || 0));
+const stepAt = (time, hz, steps) => Math.max(0, Math.min(Math.floor(time * hz + 1e-6), steps - 1));
+
+// The columns share their scales, so that their curves can be compared by eye.
+function showCurves() {
+  const chosen = byId("dimension").selectedIndex - 1;
+  const plots = [
+    ["reward", "", (curves) => curves.reward],
+    ["actions", "", (curves) => curves.actions.filter((_, at) => chosen < 0 || at === chosen)],
+    ["step time", " ms", (curves) => curves.time],
+  ];
+  const columns = view.columns.filter(({ curves, hz }) => curves && hz);
+  for (const column of columns) Object.assign(column, { readouts: [] }).plots.replaceChildren();
+  for (const [name, unit, linesOf] of plots) {
+    const values = columns.flatMap(({ curves }) => linesOf(curves).flat());
+    const low = values.reduce((a, b) => Math.min(a, b), name === "actions" ? Infinity : 0);
+    const high = values.reduce((a, b) => Math.max(a, b), -Infinity);
+    for (const column of columns) plot(column, name, unit, linesOf(column.curves), low, high);
+  }
+  for (const { plots: parent, hz } of columns) {
+    const ends = add(parent, "p", "", "label");
+    add(ends, "span", "step 0");
+    add(ends, "span", `${readable(Math.round(episodeSeconds() * hz))} steps · ${readable(episodeSeconds())} s`);
+  }
+  follow();
+}
+
+function plot(column, name, unit, lines, low, high) {
+  if (!lines.length) return;
+  const { cell, hz, delay } = column;
+  const { stride, period } = cell.curves;
+  const label = add(column.plots, "p", "", "label");
+  const readout = add(add(label, "span", `${name} `), "b");
+  add(label, "span", `${readable(low)} to ${readable(high)}${unit}`);
+  if (lines.length === 1) column.readouts.push((step) => (readout.textContent = readable(lines[0][Math.floor(step / stride)]) + unit));
+
+  const area = add(column.plots, "div", "", `plot ${name.replace(" ", "-")}`);
+  const width = episodeSeconds() * hz;
+  const svg = draw(area, "svg", { viewBox: `0 -6 ${width} 112`, preserveAspectRatio: "none", role: "img", "aria-label": name });
+  const y = (value) => (high > low ? (100 * (high - value)) / (high - low) : 100).toFixed(2);
+  if (name === "actions") {
+    const count = Math.ceil((cell.steps - delay) / period);
+    // Where chunks are too many to tell apart, the lines fade so as not to hide the curves.
+    const d = Array.from({ length: Math.min(count, 5000) }, (_, at) => `M${delay + at * period} -6V106`).join("");
+    draw(svg, "path", { d, class: "chunks", opacity: Math.min(1, (40 * period) / width + 0.15) });
+  }
+  if (name === "step time" && 1000 / hz <= high) draw(svg, "path", { d: `M0 ${y(1000 / hz)}H${width}`, class: "period" });
+  if (name === "reward" && cell.successStep !== undefined) draw(svg, "path", { d: `M${cell.successStep} -6V106`, class: "goal" });
+  lines.forEach((line, at) => {
+    const points = line.map((value, point) => `${point * stride},${y(value)}`);
+    const curve = draw(svg, "polyline", { points: `${points.join(" ")} ${cell.steps},${y(line.at(-1))}` });
+    if (lines.length > 1) curve.style.stroke = `oklch(0.66 0.13 ${(360 * at) / lines.length + 25})`;
+  });
+  add(area, "i", "", "cursor");
+  const seekTo = (event) => seek(episodeSeconds() * ((event.clientX - area.getBoundingClientRect().left) / area.offsetWidth));
+  area.onclick = seekTo;
+  area.onpointermove = (event) => event.pointerType === "mouse" && event.buttons === 1 && seekTo(event);
+}
+
+// The longest video keeps the time. The others follow it, and rest on their last frame.
+const leader = () => view.videos.reduce((a, b) => ((b.duration || 0) > (a.duration || 0) ? b : a), view.videos[0]);
+
+function seek(time) {
+  view.time = Math.max(0, Math.min(time, duration()));
+  for (const video of view.videos) if (video.duration) video.currentTime = Math.min(view.time, video.duration);
+  follow();
+}
+
+function follow() {
+  const lead = leader();
+  const ready = lead && view.videos.every((video) => video.duration);
+  const ended = ready && view.playing && lead.ended && !lead.seeking;
+  if (ready && (ended || !lead.paused)) view.time = lead.currentTime;
+  if (ended || !lead) view.playing = false;
+  for (const video of view.videos) {
+    const lag = view.time - video.currentTime;
+    if (!(ready && view.playing)) video.pause();
+    else if (view.time < video.duration && !video.seeking) {
+      if (Math.abs(lag) > 0.3) video.currentTime = view.time;
+      else video.playbackRate = 1 + 2 * lag;
+      if (video.paused && !video.ended) video.play().catch(() => {});
+    }
+  }
+  const clocked = view.columns.filter(({ cell, hz }) => hz && cell.steps);
+  const oneRate = clocked.length && clocked.every(({ hz }) => hz === clocked[0].hz);
+  const step = oneRate ? `step ${stepAt(view.time, clocked[0].hz, Math.round(episodeSeconds() * clocked[0].hz))} · ` : "";
+  setText(byId("clock"), duration() ? `${step}${view.time.toFixed(2)} s` : "");
+  setText(byId("play"), view.playing ? "Pause" : "Play");
+  byId("play").hidden = !lead;
+  byId("time").hidden = !duration();
+  byId("time").value = duration() ? view.time / duration() : 0;
+  byId("players").style.setProperty("--at", byId("time").value);
+  for (const { cell, hz, readouts } of clocked) readouts?.forEach((write) => write(stepAt(view.time, hz, cell.steps)));
+}
+
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+byId("play").onclick = () => {
+  if (!view.playing && !(view.time < leader().duration - 0.1)) seek(0);
+  view.playing = !view.playing;
+  follow();
+};
+byId("time").oninput = () => seek(byId("time").value * duration());
+byId("camera").onchange = () => {
+  view.camera = byId("camera").value;
+  showVideos();
+};
+byId("dimension").onchange = showCurves;
+setInterval(() => view.videos.length && follow(), 40);
