@@ -6,6 +6,7 @@ import pytest
 
 from roboeval.cli.main import run
 from roboeval.cuda import gpu_count
+from roboeval.sim.video import Encoder
 from tests.support import ECHO, ROOT, SEEK_GOAL, write_onnx
 
 hypothesis.settings.register_profile(
@@ -108,3 +109,16 @@ def refused(cli):
         return result.err[result.err.index("error:") :]
 
     return invoke
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The frames that went into each video, by its path, before they were compressed."""
+    frames, write = {}, Encoder.write
+
+    def keep(encoder, frame):
+        frames.setdefault(encoder._path, []).append(frame.copy())
+        write(encoder, frame)
+
+    monkeypatch.setattr(Encoder, "write", keep)
+    return frames

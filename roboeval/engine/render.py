@@ -180,8 +180,8 @@ def _replayable_env(replayer: Replayer, episodes: _Episodes) -> Env:
     if not isinstance(env, Replayable):
         raise EnvError(
             "This environment has no snapshots, so its videos can only be recorded as it runs. "
-            "Run the rollout again with --camera. The policy's view is then kept for each first "
-            "frame, as a PNG."
+            "Use `roboeval rollout --resume` with --camera. The policy's view is only the first "
+            "frame, which each recorded episode has as a PNG."
         )
     simulation = simulation_of(env)
     if simulation and not task.source_hash and simulation.model_hash() != episodes.model_hash:

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from roboeval import load_run, rollout
-from roboeval.sim.video import Encoder
 from roboeval.store import layout
 from roboeval.store.episode import policy_views, read_first_frames
 from tests.support import ASSETS, COUNTER, ROOT, SLIDER, Scripted, read_video, write_yaml
@@ -83,19 +82,6 @@ def test_an_inputs_name_comes_back_from_its_file(tmp_path_factory, name):
 def test_names_too_long_for_a_file_stay_apart():
     run = slide(Scripted(inputs={"é" * 300 + end: MARKS for end in "ab"}), max_steps=1)
     assert len(pictures(run.path / "ep00")) == 2
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The frames that went into each video, by its path, before they were compressed."""
-    frames, write = {}, Encoder.write
-
-    def keep(encoder, frame):
-        frames.setdefault(encoder._path, []).append(frame.copy())
-        write(encoder, frame)
-
-    monkeypatch.setattr(Encoder, "write", keep)
-    return frames
 
 
 def moving(horizon=1, **inputs):

@@ -425,3 +425,16 @@ def test_a_file_of_starts_runs_no_code():
 def test_bad_arguments_are_refused(kwargs, message):
     with pytest.raises(ConfigError, match=message):
         make_env("libero", kwargs)
+
+
+def test_the_policys_view_is_replayed_bit_for_bit(config, cli, encoded):
+    as_bytes = {"size": SIZE, "layout": "hwc", "dtype": "uint8"}
+    inputs = {name: as_bytes | {"camera": name} for name in ("image", "image2")}
+    policy = Scripted(lambda _: np.full((1, 2, 7), 0.5), inputs=inputs)
+    run = rollout(policy, suite="libero_spatial", task="0", episodes=1, max_steps=3, no_video=True)
+    assert cli("render", run.path, "--policy-view").code == 0
+    first, last = policy.seen[-2:]
+    for name in inputs:
+        replayed = encoded[run.path / f"ep00/policy_view_{name}.mp4"][1]
+        np.testing.assert_array_equal(replayed, last[name][0])
+        assert not np.array_equal(replayed, first[name][0])
