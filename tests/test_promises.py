@@ -124,6 +124,22 @@ def test_format_1_restores_and_replays(cli):
     assert cli("render", "mine", "--camera", "angle").code == 0
 
 
+def test_a_comparisons_keys():
+    path = FIXTURES / "run"
+    found = roboeval.compare(path, path).model_dump()
+    keys = "runs pairs differences warnings margin success_reward best lead race"
+    assert set(found) == set(keys.split())
+    assert set(found["lead"]) == {
+        "metric",
+        "leaders",
+        "beaten",
+        "withheld",
+        "unranked",
+        "pairs_tested",
+    }
+    assert {"failures", "success_ends_episodes", "avg_steps_to_success"} <= set(found["runs"][0])
+
+
 def test_a_run_of_format_1_pairs_with_a_new_one():
     new = roboeval.rollout("demo:step83124", episodes=2, max_steps=1, no_video=True)
     old = roboeval.load_run(FIXTURES / "run")
