@@ -21,11 +21,12 @@ from roboeval.config.suite import Task
 from roboeval.engine.environments import Environments, hash_of_start, leaving_as_found, start_trial
 from roboeval.engine.episode import Reply, run_steps
 from roboeval.engine.plan import Counts, Plan, Stream, TaskPlan, Trial, derived_seed, seed_globals
+from roboeval.engine.provenance import changed_simulators
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.render import tasks_of_run
 from roboeval.engine.request import Request, stored_config
 from roboeval.engine.workers.resources import capped, usable_cores
-from roboeval.errors import DivergedError, EnvError, RunFolderError
+from roboeval.errors import DivergedError, EnvError, RunFolderError, listed, printable
 from roboeval.policy.base import Arrays
 from roboeval.policy.inputs import views_of
 from roboeval.sim.control import Hold
@@ -72,6 +73,10 @@ class RecordedRun:
         if self.manifest.is_suite:
             return self._tasks[str(episode.task)]
         return next(iter(self._tasks.values()))
+
+    def place_of(self, episode: Episode) -> Path:
+        """An episode's folder, as messages name it."""
+        return self.path / layout.episode_name(episode.index)
 
     def control_hz(self, episode: Episode) -> float:
         """The control rate that an episode went by."""
@@ -127,11 +132,11 @@ class Playback:
         recorded = read_trajectory(run.folder / name)
         if episode.seed is None or not _is_whole(recorded, episode, self._env_spec):
             raise RunFolderError(
-                f"{run.path / name / layout.TRAJECTORY} doesn't hold {episode.num_steps} steps "
-                f"with the {self._env_spec.action_size} action values that the environment takes."
+                f"{run.place_of(episode) / layout.TRAJECTORY} doesn't hold {episode.num_steps} "
+                f"steps with the environment's {self._env_spec.action_size} action values."
             )
         plan, trial = self._plan(episode), Trial(episode.index, 0, episode.seed, episode.start)
-        check = _Check(plan, trial, episode, recorded, run.path / name)
+        check = _Check(plan, trial, episode, recorded, run)
         with self._envs.borrowed(plan.tasks[0]) as env, users_code(f"Stepping {name} again"):
             seed_globals(trial.seed)
             start_trial(env, trial)
@@ -214,10 +219,10 @@ class _Check(Recorder):
     """
 
     def __init__(
-        self, plan: Plan, trial: Trial, episode: Episode, recorded: Arrays, folder: Path
+        self, plan: Plan, trial: Trial, episode: Episode, recorded: Arrays, run: RecordedRun
     ) -> None:
         super().__init__(plan, trial)
-        self._episode, self._folder, self._recorded_rewards = episode, folder, recorded["reward"]
+        self._episode, self._run, self._recorded_rewards = episode, run, recorded["reward"]
         self._states = {key: rows for key, rows in recorded.items() if key not in STEP_KEYS}
         self.steps, self.reward = 0, 0.0
         self.success: bool | None = None
@@ -261,11 +266,14 @@ class _Check(Recorder):
 
     def refusal(self, reason: str) -> EnvError:
         """The error for an episode that has gone another way."""
-        return EnvError(
-            f"{self._folder} doesn't repeat: {reason}. Use the task's code and the package "
-            f"versions that its {layout.MANIFEST} names. If those are the same, the environment's "
-            "reset must clear all state and seed all randomness."
-        )
+        if changed := changed_simulators(self._run.manifest.provenance):
+            fix = f"Install what it ran with: {printable(listed(changed))}."
+        else:
+            fix = (
+                "Use the task's code as it was, on the same kind of machine. If both are the "
+                "same, the environment's reset must clear all state and seed all randomness."
+            )
+        return EnvError(f"{self._run.place_of(self._episode)} doesn't repeat: {reason}. {fix}")
 
 
 def _alike(now: np.ndarray, then: np.ndarray) -> bool:

@@ -17,10 +17,13 @@ from roboeval.sim.mujoco import gl
 from roboeval.store.manifest import Provenance
 from roboeval.user_code import code_hashes, hash_as_run
 
-_PACKAGES = (
-    *("roboeval", "mujoco", "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
-    *("imageio-ffmpeg", "gymnasium", "gymnasium-robotics", "gym-aloha", "lerobot"),
+_SIMULATORS = (
+    *("mujoco", "gymnasium", "gymnasium-robotics", "gym-aloha"),
     *("hf-libero", "metaworld", "robosuite"),
+)
+_PACKAGES = (
+    *("roboeval", *_SIMULATORS, "numpy", "torch", "onnxruntime", "onnxruntime-gpu"),
+    *("imageio-ffmpeg", "lerobot"),
 )
 
 
@@ -58,6 +61,13 @@ def provenance_of(evaluator: Evaluator) -> Provenance:
 def of_command(home: Path) -> dict[str, Any]:
     """The fields of a provenance that only the command's own process knows."""
     return {"command": [storable(word) for word in sys.argv], "git_commit": _git_commit(home)}
+
+
+def changed_simulators(then: Provenance) -> list[str]:
+    """Each simulator package that a run had in another version, as `mujoco 3.3.0 (now 4.2.0)`."""
+    old, new = then.packages, _versions()
+    both = (name for name in _SIMULATORS if name in old and name in new)
+    return [f"{name} {old[name]} (now {new[name]})" for name in both if old[name] != new[name]]
 
 
 def _versions() -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -86,6 +87,7 @@ def write_dataset(paths: Sequence[Path], out: Path, options: DatasetOptions) -> 
     _check_new(out)
     contents = choose_contents(paths, options)
     try:
+        import av
         from datasets import disable_progress_bars
         from lerobot.datasets import LeRobotDataset
     except ImportError as error:
@@ -94,6 +96,7 @@ def write_dataset(paths: Sequence[Path], out: Path, options: DatasetOptions) -> 
             f"({first_line(error)})."
         ) from None
     disable_progress_bars()
+    av.logging.set_libav_level(av.logging.WARNING)
     # The AV1 encoder prints its settings for every video, unless it is told to keep to errors.
     with _staged(out) as root, gl.keeping_variables(SVT_LOG="1"):
         check_episodes_repeat(contents)
@@ -113,6 +116,9 @@ def write_dataset(paths: Sequence[Path], out: Path, options: DatasetOptions) -> 
             n: f.source.model_dump(exclude_defaults=True) for n, f in contents.features.items()
         }
         (root / SOURCES).write_bytes(to_json({"inputs": inputs, "episodes": sources}, indent=2))
+        # LeRobot's joined videos were temporary files, which only their owner can read.
+        for video in root.rglob("*.mp4"):
+            shutil.copymode(root / SOURCES, video)
     return contents
 
 
@@ -186,9 +192,9 @@ def _wanted(run: RecordedRun, options: DatasetOptions) -> list[Episode]:
         log.warning("Leaving out what was cut short in %s: %s.", run.path, listed(names))
     episodes = [each for each in asked if each.status == "ok"]
     if options.only:
-        if unsignalled := [each.index for each in episodes if each.success is None]:
+        if unsignalled := [each for each in episodes if each.success is None]:
             raise ConfigError(
-                f"{run.path / layout.episode_name(unsignalled[0])} has no success signal, so "
+                f"{run.place_of(unsignalled[0])} has no success signal, so "
                 "--only can't choose. Drop it, or choose with --episode."
             )
         episodes = [each for each in episodes if each.success == (options.only == "successes")]
@@ -198,12 +204,14 @@ def _wanted(run: RecordedRun, options: DatasetOptions) -> list[Episode]:
 
 def _fps(episodes: Mapping[RecordedRun, Sequence[Episode]], asked: int | None) -> int:
     """One frame for each control step."""
-    rates = {run.control_hz(each): (run, each) for run, own in episodes.items() for each in own}
+    rates = {
+        run.control_hz(each): run.place_of(each) for run, own in episodes.items() for each in own
+    }
     low, high = min(rates), max(rates)
     if not math.isclose(low, high, rel_tol=1e-6):
         raise ConfigError(
-            f"A dataset has one frame rate, but {_place(*rates[low])} ran at {low:g} Hz and "
-            f"{_place(*rates[high])} at {high:g} Hz. Write a dataset for each."
+            f"A dataset has one frame rate, but {rates[low]} ran at {low:g} Hz and "
+            f"{rates[high]} at {high:g} Hz. Write a dataset for each."
         )
     if asked:
         return asked
@@ -218,10 +226,6 @@ def _fps(episodes: Mapping[RecordedRun, Sequence[Episode]], asked: int | None) -
     return round(low)
 
 
-def _place(run: RecordedRun, episode: Episode) -> Path:
-    return run.path / layout.episode_name(episode.index)
-
-
 def _shared_features(
     episodes: Mapping[RecordedRun, Sequence[Episode]], options: DatasetOptions
 ) -> tuple[dict[str, Feature], EnvSpec]:
@@ -234,13 +238,13 @@ def _shared_features(
         found["action"] = counted(env.action_size, "value")
         if env.action_branches:
             found["action"] += f", with choices among {list(env.action_branches)}"
-        first = first or (_place(run, episode), found, features, env)
+        first = first or (run.place_of(episode), found, features, env)
         for name in first[1] | found:
             if (theirs := first[1].get(name, "nothing")) != (own := found.get(name, "nothing")):
                 fix = "" if name == "action" else ", or give --camera, --state or --image-size"
                 raise ConfigError(
                     f"A dataset has one set of features, but {name} is {theirs} in {first[0]}, "
-                    f"and {own} in {_place(run, episode)}. Write a dataset for each{fix}."
+                    f"and {own} in {run.place_of(episode)}. Write a dataset for each{fix}."
                 )
     assert first is not None
     if skipped := {name for run in episodes for name in run.config.policy.transforms.values()}:
@@ -328,7 +332,7 @@ def _add_episodes(dataset: Any, contents: Contents) -> list[dict[str, Any]]:
                 dataset.add_frame(_frame(step, text, number == episode.num_steps, has_success))
             # Its parallel encoding forks, which a process with an OpenGL context must not.
             dataset.save_episode(parallel_encoding=False)
-            log.info("%s  written as episode %d", _place(run, episode), len(sources))
+            log.info("%s  written as episode %d", run.place_of(episode), len(sources))
             sources.append(
                 {
                     "episode_index": len(sources),

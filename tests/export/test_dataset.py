@@ -235,6 +235,17 @@ def test_a_task_that_has_changed_is_refused(change, reason):
         check_episodes_repeat(choose(run))
 
 
+def test_a_refusal_names_a_simulator_whose_version_has_changed():
+    _, run = wandering()
+    rewrite(run, "qpos", nudged(3))
+    with pytest.raises(EnvError, match="Use the task's code as it was"):
+        check_episodes_repeat(choose(run))
+    older = {"mujoco": "2.1", "torch": "1.0"}
+    edit_json(run.path / "run.json", lambda data: data["provenance"]["packages"].update(older))
+    with pytest.raises(EnvError, match=r"ran with: mujoco 2\.1 \(now [^ ]*\)\.$"):
+        check_episodes_repeat(choose(run))
+
+
 def test_a_trajectory_that_lacks_steps_is_refused():
     _, run = wandering()
     rewrite(run, "action", lambda rows: rows[:-1])

@@ -35,6 +35,7 @@ def written(cli, *arguments):
     result = cli("dataset", *arguments, "-o", "data/new")
     assert result.code == 0, result
     assert [path.name for path in Path().glob(".dataset*")] == []
+    assert len({file.stat().st_mode for file in Path("data/new").rglob("*") if file.is_file()}) == 1
     return LeRobotDataset("local/new", "data/new")
 
 
