@@ -86,6 +86,7 @@ def figure(page, title):
 
 
 def traces(page, title):
+    figure(page, title).scroll_into_view_if_needed()
     figure(page, title).locator(".main-svg").first.wait_for()
     return figure(page, title).locator(".chart").evaluate("chart => chart.data")
 
@@ -101,6 +102,7 @@ def test_charts_grid_and_videos_work_after_a_move(cli, visit):
     assert cli("compare", "runs/x", "--html", "runs/both.html").code == 0
     page = visit(Path(shutil.move("runs", "déplacé #1")) / "both.html")
 
+    page.pdf()  # Printing draws the charts that haven't been near the screen.
     expect(page.locator(".js-plotly-plot")).to_have_count(6)
     [success] = traces(page, "Success against training step")
     assert (success["x"], success["y"]) == ([1, 2], pytest.approx([1 / 3, 2 / 3]))
@@ -131,6 +133,7 @@ def test_markup_in_a_label_or_an_error_stays_text(cli, visit):
     assert cli("compare", run.path, legacy_run(label, [1, 2]), "--html", "r.html").code == 0
     page = visit("r.html")
     assert page.locator(".score h3").all_inner_texts() == ["step1", label]
+    traces(page, "How far episodes get")
     expect(page.locator(".legendtext", has_text=label)).to_have_count(1)
     assert error in page.inner_text("#players")
     assert page.evaluate("window.hit") is None

@@ -1,9 +1,10 @@
-// Draws the charts, one at a time so that the page answers meanwhile.
+// Draws each chart as it nears the screen. Plotly takes a second to load, so it waits until then.
 
-let drawing = 0;
+const charts = [...document.querySelectorAll(".chart")];
 
-async function drawCharts() {
-  const turn = ++drawing;
+function drawChart(element) {
+  if (!window.Plotly) add(document.head, "script", byId("plotly").textContent);
+  nearScreen.unobserve(element);
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
   // Fixed ranges, or a swipe would zoom the chart and not scroll the page.
   const axis = {
@@ -14,24 +15,27 @@ async function drawCharts() {
     exponentformat: "none",
     separatethousands: true,
   };
-  for (const [at, element] of document.querySelectorAll(".chart").entries()) {
-    await new Promise((resolve) => setTimeout(resolve));
-    if (turn !== drawing) return;
-    const { traces, layout } = structuredClone(report.panels[at]);
-    const small = element.closest(".multiples");
-    await Plotly.react(element, traces, {
-      margin: { l: 48, r: 16, t: small ? 6 : 30, b: 40 },
-      paper_bgcolor: colour("--card"),
-      plot_bgcolor: colour("--card"),
-      font: { family: getComputedStyle(document.body).fontFamily, size: small ? 11 : 12, color: colour("--soft") },
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
-      dragmode: false,
-      ...layout,
-      xaxis: { ...axis, ...layout.xaxis },
-      yaxis: { ...axis, ticklabelstandoff: 4, ...layout.yaxis },
-    }, { responsive: true, displaylogo: false, modeBarButtons: [["toImage"]] });
-  }
+  const { traces, layout } = structuredClone(report.panels[charts.indexOf(element)]);
+  const small = element.closest(".multiples");
+  Plotly.react(element, traces, {
+    margin: { l: 48, r: 16, t: small ? 6 : 30, b: 40 },
+    paper_bgcolor: colour("--card"),
+    plot_bgcolor: colour("--card"),
+    font: { family: getComputedStyle(document.body).fontFamily, size: small ? 11 : 12, color: colour("--soft") },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
+    dragmode: false,
+    ...layout,
+    xaxis: { ...axis, ...layout.xaxis },
+    yaxis: { ...axis, ticklabelstandoff: 4, ...layout.yaxis },
+  }, { responsive: true, displaylogo: false, modeBarButtons: [["toImage"]] });
 }
 
-drawCharts();
-matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
+const nearScreen = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => drawChart(entry.target)),
+  { rootMargin: "40% 0px" },
+);
+const drawWhenNear = () => charts.forEach((element) => nearScreen.observe(element));
+
+drawWhenNear();
+matchMedia("(prefers-color-scheme: dark)").onchange = drawWhenNear;
+addEventListener("beforeprint", () => charts.forEach(drawChart));

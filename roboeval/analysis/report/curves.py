@@ -18,7 +18,7 @@ from roboeval.store.episode import read_step_times, read_steps
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 7_500_000
+MAX_BYTES = 7_000_000
 """For all of a page's curves together."""
 MAX_ACTION_DIMS = 32
 _SAMPLED_EPISODES = 100

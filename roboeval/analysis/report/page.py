@@ -16,7 +16,7 @@ from roboeval.analysis.report.episodes import EpisodeGrid
 from roboeval.analysis.report.facts import facts, what_differs
 from roboeval.analysis.report.sweep_charts import sweep_charts
 from roboeval.analysis.results import Comparison
-from roboeval.analysis.tables import score_rows, tables, verdicts
+from roboeval.analysis.tables import ScoreRow, score_rows, tables, verdicts
 from roboeval.analysis.tasks import aligned, task_records
 from roboeval.errors import ConfigError, readable
 from roboeval.store.files import atomic
@@ -45,7 +45,7 @@ def write_report(
         comparison=comparison,
         leader=leader_statement(comparison),
         verdicts=verdicts(comparison),
-        score_rows=score_rows(comparison),
+        score_rows=_heat_map_rows(comparison),
         instructions=_instructions(runs),
         endings=[ending for ending, _ in failures.most_common()],
         tables=tables(comparison),
@@ -79,6 +79,14 @@ def default_page(source: Path, first_run: Run) -> Path:
     place = source if source.exists() else first_run.path
     place = next(each for each in (place, *place.parents) if each.exists())
     return place / "report.html" if place.is_dir() else place.with_suffix(".html")
+
+
+def _heat_map_rows(comparison: Comparison) -> list[ScoreRow]:
+    """The totals come first, since the tasks may fill several screens."""
+    rows = score_rows(comparison)
+    if all(len(run.suites) == 1 for run in comparison.runs):  # It would repeat the whole.
+        rows = [row for row in rows if row.kind != "suite"]
+    return sorted(rows, key=lambda row: ("all", "shared", "suite", "group", "task").index(row.kind))
 
 
 def _best_first(comparison: Comparison) -> list[int]:
