@@ -129,14 +129,8 @@ def test_a_comparisons_keys():
     found = roboeval.compare(path, path).model_dump()
     keys = "runs pairs differences warnings margin success_reward best lead race"
     assert set(found) == set(keys.split())
-    assert set(found["lead"]) == {
-        "metric",
-        "leaders",
-        "beaten",
-        "withheld",
-        "unranked",
-        "pairs_tested",
-    }
+    lead = "metric leaders beaten withheld unranked pairs_tested rival"
+    assert set(found["lead"]) == set(lead.split())
     assert {"failures", "success_ends_episodes", "avg_steps_to_success"} <= set(found["runs"][0])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from roboeval.analysis.differences import task_changes
-from roboeval.analysis.results import Comparison, Lead, Race, Statement
+from roboeval.analysis.results import Comparison, Lead, Race, Rival, Statement
 from roboeval.errors import counted, listed, readable
 
 _MOST_NAMES = 4
@@ -74,11 +74,20 @@ def _of_the_lead(comparison: Comparison, lead: Lead) -> Statement:
     else:
         rest = f", and are not shown to beat {unbeaten}" if rivals else ""
         headline = f"{_few_names(lead.leaders)} share the lead{among} with {score}{rest}."
+    if lead.rival:
+        details.insert(0, _against(comparison, lead.rival))
     if lead.beaten:
         details.insert(0, f"Shown to be worse: {_names(lead.beaten)}.")
     if behind := [label for label in rivals if label not in comparison.best]:
         details.insert(-1, f"Shown to be worse than a run that doesn't lead: {_names(behind)}.")
     return Statement("undecided", headline, details)
+
+
+def _against(comparison: Comparison, rival: Rival) -> str:
+    text = f"Against {rival.label}, p = {rival.p_adjusted:.2g}."
+    if not rival.episodes_needed:
+        return text
+    return f"{text} About {_episodes(comparison, rival.episodes_needed)} would show such a gap."
 
 
 def _unranked(reasons: Mapping[str, Sequence[str]]) -> list[str]:
@@ -119,7 +128,7 @@ def _of_the_race(comparison: Comparison, race: Race) -> Statement:
 
 
 def _race_headline(comparison: Comparison, race: Race) -> str:
-    after = _after(comparison, race.episodes)
+    after = f"after {_episodes(comparison, race.episodes)}"
     if race.winner:
         return f"{race.winner} won the race {after}."
     if len(race.standing) > 1:
@@ -133,13 +142,14 @@ def _race_headline(comparison: Comparison, race: Race) -> str:
 def _drops(comparison: Comparison, race: Race) -> list[str]:
     rounds = _grouped(race.dropped).items()
     return [
-        f"Dropped {_after(comparison, episodes)}: {_names(labels)}." for episodes, labels in rounds
+        f"Dropped after {_episodes(comparison, episodes)}: {_names(labels)}."
+        for episodes, labels in rounds
     ]
 
 
-def _after(comparison: Comparison, episodes: int) -> str:
+def _episodes(comparison: Comparison, episodes: int) -> str:
     each = " of each task" if len(comparison.runs[0].tasks) > 1 else ""
-    return f"after {counted(episodes, 'episode')}{each}"
+    return counted(episodes, "episode") + each
 
 
 def _grouped(values: Mapping[str, Key]) -> dict[Key, list[str]]:

@@ -53,18 +53,17 @@ def judge(
 class Contest(NamedTuple):
     """The test of two runs as a whole, before any correction."""
 
-    p_value: float
-    """1 where the verdict is withheld."""
+    p_value: float | None
+    """None where the verdict is withheld."""
     b_is_ahead: bool
+    episodes_needed: int | None
 
 
 def contest(a: Run, b: Run, alpha: float) -> Contest:
     """Test two aligned runs as `judge` does, without their tasks' own verdicts."""
     test = _PairTest(a, b, alpha)
-    p_value = test.evidence.p_value
-    return Contest(
-        1.0 if test.withheld or p_value is None else p_value, test.evidence.difference > 0
-    )
+    p_value = None if test.withheld else test.evidence.p_value
+    return Contest(p_value, test.evidence.difference > 0, test.episodes_needed())
 
 
 def _corrected(tests: Sequence[_PairTest]) -> list[float]:
@@ -157,7 +156,7 @@ class _PairTest:
             **dict(found),
             a=a,
             b=b,
-            episodes_needed=self._episodes_needed() if found.verdict == "undecided" else None,
+            episodes_needed=self.episodes_needed() if found.verdict == "undecided" else None,
             reward=_difference(self._reward_metric, reward),
             within_margin=answer.within,
             margin_episodes_needed=self._for_each_task(answer.episodes_needed),
@@ -190,7 +189,7 @@ class _PairTest:
         """A count of a whole run's episodes, as `--episodes` takes it."""
         return episodes and math.ceil(episodes / max(len(self.shared or ()), 1))
 
-    def _episodes_needed(self) -> int | None:
+    def episodes_needed(self) -> int | None:
         if self.withheld or self._raced:
             return None
         needed = self.evidence.episodes_needed(self._alpha)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from roboeval.analysis.pairs import contest
-from roboeval.analysis.results import Lead, Metric, Race, RunResult
+from roboeval.analysis.pairs import Contest, contest
+from roboeval.analysis.results import Lead, Metric, Race, Rival, RunResult
 from roboeval.analysis.statistics import ALPHA, holm
 from roboeval.store.manifest import RaceRecord
 from roboeval.store.run import Run
@@ -46,6 +46,19 @@ class _Entrant(NamedTuple):
         return manifest.task if manifest and not manifest.is_suite else None
 
 
+class _Tested(NamedTuple):
+    """The test of a pair of runs, of which `a` has the higher score."""
+
+    a: str
+    b: str
+    contest: Contest
+    p_adjusted: float
+
+    @property
+    def winner_and_loser(self) -> tuple[str, str]:
+        return (self.b, self.a) if self.contest.b_is_ahead else (self.a, self.b)
+
+
 def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
     """Rank aligned runs, given the result of each."""
     entrants = [_Entrant(*each) for each in zip(runs, results, strict=True)]
@@ -62,7 +75,8 @@ def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
     # An episode that is cut short is spared its costs, so such a run can lose but can't lead.
     cut_short = {each.label for each in sound if metric != "success" and each.result.not_ok}
     sound.sort(key=lambda each: (each.label in cut_short, -each.result.mean(metric)))
-    wins, tested = _wins(sound, metric, len(entrants))
+    tested = _test_pairs(sound, metric, len(entrants))
+    wins = [pair.winner_and_loser for pair in tested if pair.p_adjusted < ALPHA]
     losers = {loser for _, loser in wins}
     if all(each.label in losers for each in sound):  # Pairs on different seeds can form a circle.
         wins, losers = [], set()
@@ -85,9 +99,18 @@ def rank(runs: Sequence[Run], results: Sequence[RunResult]) -> Ranking:
         beaten=[label for label in labels if label in beaten],
         withheld=withheld,
         unranked=unranked,
-        pairs_tested=tested,
+        pairs_tested=len(tested),
+        rival=_rival(leaders, tested),
     )
     return Ranking([label for label in labels if label not in losers], lead, race)
+
+
+def _rival(leaders: Sequence[str], tested: Sequence[_Tested]) -> Rival | None:
+    for pair in tested:
+        if [pair.a] == leaders and pair.p_adjusted >= ALPHA and pair.contest.p_value is not None:
+            needed = pair.contest.episodes_needed
+            return Rival(label=pair.b, p_adjusted=pair.p_adjusted, episodes_needed=needed)
+    return None
 
 
 def _flaw(result: RunResult) -> str | None:
@@ -114,10 +137,8 @@ def _metric(results: Sequence[RunResult]) -> Metric:
     return "max_reward" if any(each.success_ends_episodes for each in results) else "reward"
 
 
-def _wins(
-    sound: Sequence[_Entrant], metric: Metric, runs: int
-) -> tuple[list[tuple[str, str]], int]:
-    """The winner and the loser of each pair with a verdict, and how many pairs were tested.
+def _test_pairs(sound: Sequence[_Entrant], metric: Metric, runs: int) -> list[_Tested]:
+    """Test the pairs, and correct for their number.
 
     Args:
         sound: The runs that can have a verdict, the highest score first. Where there are too many
@@ -132,13 +153,12 @@ def _wins(
     candidates = itertools.islice(itertools.combinations(sound, 2), most)
     pairs = [pair for pair in candidates if not _mismatch(pair)]
     contests = [contest(a.run, b.run, _level(runs, a is sound[0])) for a, b in pairs]
-    adjusted = holm([each.p_value for each in contests], family=math.comb(runs, 2))
-    wins = [
-        (b.label, a.label) if found.b_is_ahead else (a.label, b.label)
+    p_values = [1.0 if each.p_value is None else each.p_value for each in contests]
+    adjusted = holm(p_values, family=math.comb(runs, 2))
+    return [
+        _Tested(a.label, b.label, found, p_adjusted)
         for (a, b), found, p_adjusted in zip(pairs, contests, adjusted, strict=True)
-        if p_adjusted < ALPHA
     ]
-    return wins, len(pairs)
 
 
 def _level(runs: int, of_the_top_run: bool) -> float:

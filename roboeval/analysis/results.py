@@ -118,6 +118,15 @@ class Pair(TaskPair, _Labels):
     """The verdict on each suite, where the runs have several."""
 
 
+class Rival(Record):
+    """The run with the highest score that the leader isn't shown to beat."""
+
+    label: str
+    p_adjusted: float
+    episodes_needed: int | None
+    """Roughly how many of each run and task would show the difference seen."""
+
+
 class Lead(Record):
     """Which runs are ahead, by the tests of all pairs with Holm's correction over all of them."""
 
@@ -132,6 +141,8 @@ class Lead(Record):
     """For each run that can't be ranked with the others, the reason."""
     pairs_tested: int
     """Fewer than all pairs where there are very many. The rest count as undecided."""
+    rival: Rival | None = None
+    """Null unless one run leads, and its test against that run is undecided."""
 
 
 class Race(Record):

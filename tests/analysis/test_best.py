@@ -32,6 +32,8 @@ def test_three_checkpoints_at_0_75_and_100_percent_are_not_two_winners(cli):
     headline = "step2 leads with 100.0% success, but is not shown to beat step1."
     text = cli("compare", "runs/x").out.splitlines()
     assert text[:2] == [headline, "  Shown to be worse: step0."]
+    # Two seeds of eight differ, both the same way: 2 * (1/2)**2.
+    assert text[2].startswith("  Against step1, p = 0.5. About ")
     assert cli("compare", "runs/x", "--markdown").out.startswith(f"**{headline}**\n")
     assert json.loads(cli("compare", "runs/x", "--json").out)["best"] == ["step1", "step2"]
 
