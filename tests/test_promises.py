@@ -18,7 +18,7 @@ from roboeval.config.policy import ActionSpec, Gripper, InputSpec, Normalize
 from tests.support import CONFIGS, ROOT, contents, counter_run, read_json
 from tools.write_schemas import FOLDER, MODELS, schema_of
 
-FIXTURES = ROOT / "tests/fixtures/format1"
+FIXTURES, FORMAT_2 = ROOT / "tests/fixtures/format1", ROOT / "tests/fixtures/format2"
 VIDEO = "video-size video-fps video-quality"
 PARITY = "env config episodes max-steps atol rtol trust-checkpoint margin"
 RUNNING = "episodes camera env config seed max-steps stop-on-success out backend device"
@@ -165,13 +165,65 @@ def test_a_sweep_of_release_1_is_extended_and_not_run_again(cli, walk):
     assert [(cell / "ep01/timing.json").read_bytes() for cell in cells] == timings
 
 
+@pytest.mark.parametrize("path", ["run", "archive.zip"])
+def test_format_2_opens_whole(cli, path):
+    run = roboeval.load_run(FORMAT_2 / path)
+    assert (run.label, run.manifest.format_version, run.status) == ("demo:step83124", 2, "finished")
+    assert [(each.task, each.instruction, each.num_steps) for each in run.episodes] == [
+        ("short", "hand over the cube", 8),
+        ("long", "pass the cube", 16),
+    ]
+    assert (run.tasks["long"].episodes, run.suites["two"].episodes) == (1, 2)
+    assert roboeval.RolloutConfig(**run.manifest.config).record == "failures"
+    assert cli("report", FORMAT_2 / path, "-o", "report.html").code == 0
+
+
+def test_format_2_restores_and_replays_without_its_suite_file(cli):
+    assert cli("restore", FORMAT_2 / "archive.zip", "-o", ".").code == 0
+    assert contents("run") == contents(FORMAT_2 / "run")
+    assert cli("render", "run", "--policy-view").code == 0
+    assert len(list(Path("run").glob("ep*/policy_view_image.mp4"))) == 2
+
+
+@pytest.fixture
+def walks():
+    """A training run with a suite's sweep, shards and interrupted run, in format 2."""
+    return shutil.copytree(FORMAT_2 / "walk", Path("runs/walk"))
+
+
+def test_a_suite_of_format_2_is_the_same_run_whether_resumed_merged_or_new(cli, walks):
+    assert roboeval.load_run(walks / "interrupted").status == "interrupted"
+    assert cli("merge", walks / "shards", "-o", "merged").code == 0
+    resumed = roboeval.rollout(resume=walks / "interrupted")
+    for run in (resumed, roboeval.load_run("merged"), roboeval.rollout("step2", episodes=2)):
+        assert [each.trajectory_hash for each in run.episodes] == [
+            *("b6aafa5011d9dc4d", "da88e04b8f0ba077", "f77eb998228b5618", "9201a867f550b142")
+        ]
+        assert (run.status, run.success_rate) == ("finished", 0.75)
+        assert (run.groups["easy"].successes, run.groups["hard"].successes) == (2, 1)
+
+
+def test_a_sweep_of_format_2_is_extended_and_not_run_again(cli, walks):
+    cells = sorted(walks.glob("sweep/rollout-*"))
+    timings = [(cell / "ep01/timing.json").read_bytes() for cell in cells]
+    assert cli("sweep", walks, "--episodes=2").code == 0
+    assert sorted(walks.glob("sweep/rollout-*")) == cells
+    assert [len(roboeval.load_run(cell).episodes) for cell in cells] == [4, 4]
+    assert [(cell / "ep01/timing.json").read_bytes() for cell in cells] == timings
+
+
+def test_a_race_of_format_2_keeps_its_winner():
+    race = roboeval.compare(FORMAT_2 / "race.zip").race
+    assert (race.winner, race.dropped) == ("step2", {"step1": 5})
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_shipped_schemas_are_the_models(name):
     assert read_json(FOLDER / f"{name}.json") == schema_of(name)
 
 
 def test_real_files_meet_the_schemas():
-    for folder in (counter_run([0], 1).path, FIXTURES / "run"):
+    for folder in (counter_run([0], 1).path, FIXTURES / "run", FORMAT_2 / "run"):
         for file in folder.rglob("*.json"):
             if file.stem in MODELS:
                 jsonschema.validate(read_json(file), schema_of(file.stem))

@@ -39,10 +39,11 @@ def new(exported):
     return shutil.copytree(exported, "runs/x")
 
 
-@pytest.fixture(params=["today", "release 1"])
+@pytest.fixture(params=["today", "format1", "format2"])
 def either(request):
-    today = request.param == "today"
-    return shutil.copytree(request.getfixturevalue("exported") if today else RELEASE_1, "runs/x")
+    if request.param == "today":
+        return request.getfixturevalue("new")
+    return shutil.copytree(ROOT / "tests/fixtures" / request.param / "export", "runs/x")
 
 
 def edit(change):
