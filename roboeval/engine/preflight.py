@@ -23,12 +23,12 @@ from roboeval.engine.calls import OwnModel
 from roboeval.engine.environments import Environments, leaving_as_found, opened
 from roboeval.engine.evaluator import Evaluator
 from roboeval.engine.plan import Counts, Plan, TaskPlan
-from roboeval.engine.progress import collected_warnings
+from roboeval.engine.progress import collected_warnings, without_repeats
 from roboeval.engine.provenance import provenance_of
 from roboeval.engine.request import Request
 from roboeval.engine.warm_up import WarmUp, first_trials, open_and_examine, warm_up
 from roboeval.engine.workers.resources import capped, counts_for, without_default_sharing
-from roboeval.errors import ConfigError, RoboevalError, suggest
+from roboeval.errors import ConfigError, RoboevalError, counted, suggest
 from roboeval.policy.base import Model
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.fit import fit_inputs, raise_any, rate_mismatches
@@ -139,7 +139,8 @@ def _plan_and_load(
     envs = kept or held.enter_context(closing(Environments()))
     held.callback(envs.end_run)
     survey = _Survey(model, config, envs, tasks)
-    task_plans = tuple(survey.plan_of(position) for position in range(len(tasks)))
+    with without_repeats(log):
+        task_plans = tuple(survey.plan_of(position) for position in range(len(tasks)))
     first = survey.first
     assert first is not None
 
@@ -390,9 +391,9 @@ def _task_plan(
         Hold(env, hold)  # Raises if it can't.
     if delay >= (rows := _usable_rows(tried.spec)) and config.latency_mode == "async":
         log.warning(
-            "A chunk of %d rows is over before it arrives, %d steps late, so the robot only ever "
+            "A chunk of %s is over before it arrives, %d steps late, so the robot only ever "
             "holds. --latency-mode blocking would run it.",
-            rows,
+            counted(rows, "action"),
             delay,
         )
     check_perturbation(env, config.perturb, tried.spec)

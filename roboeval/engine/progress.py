@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -78,3 +79,19 @@ def collected_warnings() -> Iterator[list[str]]:
         yield messages
     finally:
         package.removeHandler(collector)
+
+
+@contextmanager
+def without_repeats(logger: logging.Logger) -> Iterator[None]:
+    """Lets each of a logger's messages through once, as when every task of a suite has the same."""
+    seen: Counter[str] = Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        seen[record.getMessage()] += 1
+        return seen[record.getMessage()] == 1
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)

@@ -25,7 +25,7 @@ from roboeval.engine.plan import Plan
 from roboeval.engine.request import Request, make_request
 from roboeval.engine.run import carry_out
 from roboeval.engine.workers.processes import Workers
-from roboeval.errors import CheckpointError, ConfigError
+from roboeval.errors import CheckpointError, ConfigError, counted
 from roboeval.policy.checkpoint import Checkpoint, Server
 from roboeval.policy.hub import Downloaded
 from roboeval.policy.lookup import file_to_run, find_checkpoints
@@ -92,7 +92,7 @@ class Cell:
 
     def run(self, workers: Workers, episodes: int, raced: bool = False) -> Run:
         """Run what its folder lacks of `episodes`, and return all it holds, which may be more."""
-        log.info("%s: %d episodes", self.label, episodes)
+        log.info("%s: %s", self.label, counted(episodes, "episode"))
         while True:
             request = dataclasses.replace(self.request.changed(episodes=episodes), raced=raced)
             with workers.prepare(request) as prepared:

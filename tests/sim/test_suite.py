@@ -265,3 +265,10 @@ def test_bad_options(refused, seeker, suite, flags, said):
 def test_bad_files(refused, seeker, suite, text, said):
     Path(suite).write_text(text)
     assert said in refused("rollout", "--ckpt", seeker, "--suite", suite)
+
+
+def test_a_warning_that_holds_for_several_tasks_is_given_once(cli, seeker, suite):
+    flags = "--episodes=1", "--latency-ms=300", "--hold=zero", "--no-video"
+    said = cli("rollout", "--ckpt", seeker, "--suite", suite, *flags).err.splitlines()
+    late = [each.split(", ")[1] for each in said if "only ever holds" in each]
+    assert late == ["3 steps late", "6 steps late"]
