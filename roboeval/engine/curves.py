@@ -30,10 +30,11 @@ from roboeval.engine.request import Request, results_folder
 from roboeval.errors import ConfigError, counted, first_line, printable, storable
 from roboeval.policy.checkpoint import Checkpoint
 from roboeval.policy.hub import Downloaded
+from roboeval.policy.named_weights import WithWeights
 from roboeval.store import layout
 from roboeval.store.files import Record, read_record, write_record
 from roboeval.store.fingerprint import Fingerprint, role_of
-from roboeval.store.manifest import Manifest
+from roboeval.store.manifest import Manifest, read_manifest
 from roboeval.store.run import Run
 from roboeval.store.score import Score
 
@@ -88,9 +89,14 @@ def check_installed(names: Iterable[Logger]) -> None:
             raise ConfigError(f'--log {name} needs roboeval\'s "{name}" extra.')
 
 
-def check_step(request: Request) -> None:
-    """Refuse to begin a run that is to be logged, and has no training step."""
+def check_request(request: Request) -> None:
+    """Refuse to begin a run that is to be logged, and lacks a logger or a training step.
+
+    The loggers that a resumed run already had only warn, since no flag could turn them off.
+    """
     config, source = request.config, request.source
+    stored = read_manifest(config.resume).config.get("log", ()) if config.resume else ()
+    check_installed(name for name in config.log if name not in stored)
     known = config.step is not None or (isinstance(source, Checkpoint) and source.step is not None)
     if config.log and not (known or config.resume):
         raise ConfigError(
@@ -137,6 +143,7 @@ def _why_not(run: Run, request: Request) -> str | None:
 
 def _log_to(logger: Logger, run: Run, request: Request, varied: Mapping[str, Any]) -> None:
     assert run.manifest is not None
+    check_installed([logger])
     point, open_run = point_of(run), OpenRun.find() if logger == "wandb" else None
     parent, group = _place(request, run)
     parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +154,10 @@ def _log_to(logger: Logger, run: Run, request: Request, varied: Mapping[str, Any
         if point.step in sent and not _supersedes(now, sent[point.step], run, logger):
             return
         if open_run:
-            where = open_run.deliver(point, folder)
+            # A restarted trainer may evaluate its models in another order.
+            label = None if isinstance(request.source, Checkpoint) else request.config.label
+            name = f"{_as_name(label)}-{folder.name}" if label else folder.name
+            where = open_run.deliver(point, folder, name)
         else:
             delivery = Delivery(
                 logger=logger,
@@ -230,6 +240,8 @@ def _find_curve(
             return folder, curve
 
     settings = {"task": manifest.task} | {key: conditions[key] for key in _SHOWN}
+    if conditions["factory"]:
+        settings["factory"] = conditions["factory"]
     name = _as_name(manifest.task + conditions["variant"], varied)
     if namesake := curves.get(parent / name):
         unlike = {key: each for key, each in settings.items() if namesake.settings.get(key) != each}
@@ -256,13 +268,22 @@ def _conditions(manifest: Manifest, request: Request, varied: Mapping[str, Any])
         for key, value in varied.items()
         if key not in conditions and key.partition(".")[0] not in conditions
     }
-    source, training_run, variant = request.source, None, ""
+    source, training_run, variant, factory = request.source, None, "", None
     if isinstance(source, Checkpoint):
         if not (source.is_demo or source.built_in or isinstance(source, Downloaded)):
             training_run = os.path.realpath(source.training_run)  # Two may have the same name.
-        plain = f"step{source.step}"
-        variant = source.name.removeprefix(plain) if source.name.startswith(plain) else ""
-    return conditions | {"training_run": training_run, "variant": variant}
+        variant, factory = _variant(source), source.factory
+    return conditions | {"training_run": training_run, "variant": variant, "factory": factory}
+
+
+def _variant(checkpoint: Checkpoint) -> str:
+    """What tells it from its step's plain weights, such as `-ema` for `ema_step100.pt`."""
+    plain, name = f"step{checkpoint.step}", checkpoint.name
+    variant = name.removeprefix(plain) if name.startswith(plain) else ""
+    file = checkpoint.weights if isinstance(checkpoint, WithWeights) else checkpoint.path
+    if "ema" in re.findall("[a-z]+", file.stem.lower()) and "-ema" not in variant:
+        return f"-ema{variant}"
+    return variant
 
 
 def _as_name(stem: str, settings: Mapping[str, Any] | None = None) -> str:

@@ -20,8 +20,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import imageio_ffmpeg
-from PIL import Image, ImageDraw, ImageFont
 from pydantic import BaseModel
 
 from roboeval.config.rollout import Logger
@@ -124,13 +122,17 @@ class OpenRun:
             cls._last = cls(run)
         return cls._last
 
-    def deliver(self, point: Point, curve: Path) -> str:
-        """Add a point to the curve that is kept in a folder, and return where it went."""
+    def deliver(self, point: Point, curve: Path, name: str) -> str:
+        """Add a point to the curve that is kept in a folder, and return where it went.
+
+        Args:
+            name: What the curve is to be called in the run.
+        """
         outcome: Future[str] = Future()
 
         def attempt() -> None:
             try:
-                outcome.set_result(self._write(point, curve))
+                outcome.set_result(self._write(point, curve, self._prefix(curve, name)))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -141,8 +143,8 @@ class OpenRun:
         except TimeoutError:
             raise _too_slow() from None
 
-    def _write(self, point: Point, curve: Path) -> str:
-        run, prefix = self.run, self._prefix(curve)
+    def _write(self, point: Point, curve: Path, prefix: str) -> str:
+        run = self.run
         if run.settings.mode == "shared":  # Such a run has no step to disturb.
             run.log(_wandb_row(run, point, prefix))
         else:
@@ -153,9 +155,9 @@ class OpenRun:
             self._last_rows[curve] = run.step
         return f"{prefix}* in the open run {run.name or run.id}"
 
-    def _prefix(self, curve: Path) -> str:
+    def _prefix(self, curve: Path, name: str) -> str:
         if curve not in self._prefixes:
-            name = curve.name.replace(".", "_")  # W&B reads a dot as nesting.
+            name = name.replace(".", "_")  # W&B reads a dot as nesting.
             taken = f"eval-{name}/" in self._prefixes.values()
             number = f"-{len(self._prefixes) + 1}" if taken else ""
             self._prefixes[curve] = f"eval-{name}{number}/"
@@ -217,7 +219,8 @@ def _write_tensorboard(delivery: Delivery) -> str:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
     folder, step = delivery.folder, delivery.point.step
-    files = sorted(folder.glob("events.out.tfevents.*"))
+    # A trainer's own file may be here too. Its name goes on with a host and a process id.
+    files = sorted(folder.glob("events.out.tfevents.0" + "[0-9]" * 9))
     stored = files[-1].read_bytes() if files else b""
     events = [(Event.FromString(record[12:-4]), record) for record in _split_records(stored)]
     points = {event.step: record for event, record in events if event.HasField("summary")}
@@ -277,6 +280,9 @@ def _summary(point: Point) -> Any:
 
 def _as_gif(video: Path, caption: str) -> tuple[bytes, tuple[int, int]]:
     """A video as a small GIF that plays in real time, with its size. TensorBoard plays no MP4."""
+    import imageio_ffmpeg
+    from PIL import Image, ImageDraw, ImageFont
+
     with closing(imageio_ffmpeg.read_frames(str(video))) as reader:
         seconds = next(reader)["duration"]
     # A long video gets fewer frames a second, and a GIF counts time in hundredths.

@@ -46,8 +46,7 @@ def rollout(ckpt: object = None, *, config: ConfigSource = None, **options: Any)
     folder is made.
     """
     request = make_request(ckpt, config, options, may_shard=True)
-    curves.check_installed(request.config.log)
-    curves.check_step(request)
+    curves.check_request(request)
     with Workers() as workers, workers.prepare(request) as prepared:
         run = carry_out(prepared, workers)
     curves.log_run(run, request)

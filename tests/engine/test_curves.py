@@ -163,6 +163,16 @@ def test_a_point_that_was_cut_short_hides_no_later_one(tmp_path):
     assert scalars(tmp_path) == {"v": [(1, 1), (3, 3)]}
 
 
+def test_a_trainers_own_event_file_is_left_alone(tmp_path):
+    theirs = tmp_path / "events.out.tfevents.1790000000.host.123.0"
+    theirs.write_bytes(b"losses")
+    for step in (2, 1):
+        write_point(tmp_path, step, step)
+    assert theirs.read_bytes() == b"losses"
+    theirs.unlink()
+    assert scalars(tmp_path) == {"v": [(1, 1), (2, 2)]}
+
+
 def test_more_episodes_or_new_weights_replace_a_point_and_another_file_does_not(caplog):
     run = counter_run([0], 2, log="tensorboard")
     rollout(resume=run.path, episodes=4)
@@ -186,12 +196,26 @@ def test_other_conditions_variants_and_training_runs_get_curves_of_their_own():
     rollout(write_onnx("a/x/step2.onnx", ECHO), **options, max_steps=1)
     rollout(write_onnx("a/x/step3.int8.onnx", ECHO), **options)
     rollout(write_onnx("b/x/step4.onnx", ECHO), **options)
+    rollout(write_onnx("a/x/ema_step5.onnx", ECHO), **options)
     assert rates() == {
         "tasks.py_Lottery": [(1, 1)],
         "tasks.py_Lottery,max_steps=1": [(2, 0)],
         "tasks.py_Lottery-int8": [(3, 1)],
         "tasks.py_Lottery-2": [(4, 1)],
+        "tasks.py_Lottery-ema": [(5, 1)],
     }
+
+
+def test_two_policies_of_one_file_get_curves_of_their_own():
+    Path("wins.json").write_text("[0]")
+    Path("runs/x").mkdir(parents=True)
+    Path("runs/x/both.py").write_text(
+        "import numpy\nplain = guided = lambda: lambda inputs: numpy.zeros((1, 1, 2))\n"
+    )
+    options = {"env": LOTTERY, "episodes": 1, "no_video": True, "log": "tensorboard"}
+    rollout("runs/x/both.py:plain", step=1, **options)
+    rollout("runs/x/both.py:guided", step=2, **options)
+    assert rates() == {"tasks.py_Lottery": [(1, 1)], "tasks.py_Lottery,factory=guided": [(2, 1)]}
 
 
 def test_a_restarted_watch_carries_on_each_cells_curve(cli, training_run, monkeypatch):
@@ -310,6 +334,32 @@ def test_a_live_policy_has_a_curve_for_each_label():
     assert rates(labelled) == {LOTTERY_CURVE.name: [(2, 0.25)]}
 
 
+def test_a_label_names_its_curve_in_an_open_run_whichever_comes_first():
+    Path("wins.json").write_text("[0]")
+    result = python(
+        "-c",
+        "import roboeval, wandb\n"
+        "from tests.support import LOTTERY, Scripted\n"
+        "options = dict(env=LOTTERY, no_video=True, log='wandb', step=1)\n"
+        "with wandb.init():\n"
+        "    roboeval.rollout(Scripted(), label='ema', episodes=1, **options)\n"
+        "    roboeval.rollout(Scripted(), label='raw', episodes=2, **options)\n",
+    )
+    assert result.returncode == 0, result.stderr
+    [row] = wandb_rows("wandb")
+    assert [row[f"eval-{x}-tasks_py_Lottery/success/rate"] for x in ("ema", "raw")] == [1, 0.5]
+
+
+def test_a_run_is_resumed_where_its_logger_is_not_installed(cli, refused, monkeypatch):
+    run = counter_run([0], 1, log="tensorboard")
+    for name in BOTH:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert '"wandb" extra' in refused("rollout", "--resume", run.path, "--log=wandb")
+    resumed = cli("rollout", "--resume", run.path, "--episodes=2")
+    assert (resumed.code, load_run(run.path).success_rate) == (0, 0.5)
+    assert "isn't logged to tensorboard" in resumed.err
+
+
 def test_wandb_is_sent_no_secret(monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "mine")
     aim = {"env": f"{ASSETS}/aiming.py:Aim", "env_kwargs": {"log": "hunter2"}, "no_video": True}
@@ -324,7 +374,7 @@ def test_wandb_is_sent_no_secret(monkeypatch):
 def test_a_logger_that_hangs_or_fails_stops_nothing_and_catches_up(cli, training_run, monkeypatch):
     cli("sweep", "step1", "--log=tensorboard")
     [curve] = CURVES.glob("*Slider")
-    os.mkfifo(stuck := curve / "events.out.tfevents.9")
+    os.mkfifo(stuck := curve / "events.out.tfevents.0000000009")
     with monkeypatch.context() as patch:
         patch.setattr(loggers, "TIMEOUT_S", 2)
         result = cli("sweep", training_run, "--log=tensorboard")
