@@ -18,9 +18,16 @@ from roboeval.config.env import EnvSpec, Perturbation
 from roboeval.config.policy import ActionSpec, InputSpec, PolicySpec
 from roboeval.config.rollout import RolloutConfig
 from roboeval.config.suite import Task
-from roboeval.engine.environments import Environments, hash_of_start, leaving_as_found, start_trial
+from roboeval.engine.environments import (
+    Environments,
+    hash_of_start,
+    leaving_as_found,
+    opened,
+    start_trial,
+)
 from roboeval.engine.episode import Reply, run_steps
 from roboeval.engine.plan import Counts, Plan, Stream, TaskPlan, Trial, derived_seed, seed_globals
+from roboeval.engine.progress import collected_warnings
 from roboeval.engine.provenance import changed_simulators
 from roboeval.engine.recorder import Recorder
 from roboeval.engine.render import tasks_of_run
@@ -29,16 +36,18 @@ from roboeval.engine.workers.resources import capped, usable_cores
 from roboeval.errors import DivergedError, EnvError, RunFolderError, listed, printable
 from roboeval.policy.base import Arrays
 from roboeval.policy.inputs import views_of
-from roboeval.sim.control import Hold
+from roboeval.sim.control import Hold, control_rate, timed_step
 from roboeval.sim.env import Env, Replayable, StepResult, as_flag
 from roboeval.sim.perturb import perturbed
 from roboeval.sim.video import snapshot_at
 from roboeval.store import layout
-from roboeval.store.episode import STEP_KEYS, Episode, read_trajectory
+from roboeval.store.episode import STEP_KEYS, Episode, read_steps, read_trajectory
+from roboeval.store.files import sha256_of
 from roboeval.store.run import Run
-from roboeval.user_code import users_code
+from roboeval.user_code import file_in, names_a_file, users_code
 
 _TOLERANCE: Mapping[str, Any] = {"rtol": 1e-6, "atol": 1e-6}
+_RATE_WARNING = "control rate is unknown"
 
 
 class RecordedRun:
@@ -82,6 +91,28 @@ class RecordedRun:
         """The control rate that an episode went by."""
         return self.manifest.tasks.get(episode.task or "", self.manifest).control_hz
 
+    def true_control_hz(self, episode: Episode) -> float | None:
+        """The same, or None if that only stood in. Release 1 guessed, so there it is measured."""
+        rate, warnings = self.control_hz(episode), self.manifest.warnings
+        if self.manifest.fingerprint is None:
+            action = read_steps(self.folder / layout.episode_name(episode.index))["action"][0]
+            with (
+                leaving_as_found(),
+                opened(self.task_of(episode)) as env,
+                users_code("Measuring the control rate"),
+                collected_warnings() as warnings,
+            ):
+                start_trial(env, Trial(episode.index, 0, episode.seed or 0, episode.start))
+                rate = control_rate(env, timed_step(env, action)[1], self.config.control_hz)
+        return None if any(_RATE_WARNING in warning for warning in warnings) else rate
+
+    def code_has_changed(self, episode: Episode) -> bool:
+        """Whether the file of an episode's task isn't the one that it ran with."""
+        task = self.task_of(episode)
+        record = self.manifest.tasks[task.name] if self.manifest.is_suite else None
+        then = (record or self.manifest.provenance).code_sha256.get("env")
+        return bool(then and names_a_file(task.env)) and sha256_of(file_in(task.env)) != then
+
 
 class Step(NamedTuple):
     """One step of an episode.
@@ -98,6 +129,17 @@ class Step(NamedTuple):
     reward: float
     success: bool | None
     instruction: str | None
+
+
+class Verified(NamedTuple):
+    """What was learnt of an episode that repeats.
+
+    Args:
+        by_states: Whether the run kept states to compare, besides rewards and success.
+    """
+
+    instruction: str | None
+    by_states: bool
 
 
 class Playback:
@@ -128,6 +170,27 @@ class Playback:
 
     def steps(self, episode: Episode) -> Iterator[Step]:
         """The steps of an episode that ended well. The first that differs is an EnvError."""
+        return self._steps(episode, self._new_check(episode))
+
+    def verify(self, episode: Episode) -> Verified:
+        """Step an episode to its end, and refuse it if it doesn't repeat.
+
+        Sparse rewards can agree while the motion doesn't. So one whose states weren't kept is
+        stepped twice, and must end in the same state.
+        """
+        check = self._new_check(episode)
+        *_, last = self._steps(episode, check)
+        if not check.has_states:
+            again = self._new_check(episode)
+            *_, last = self._steps(episode, again)
+            if again.end_hash != check.end_hash:
+                raise EnvError(
+                    f"{self._run.place_of(episode)} doesn't repeat: stepped twice, it ends in two "
+                    "states. The environment's reset must clear all state and seed all randomness."
+                )
+        return Verified(last.instruction, check.has_states)
+
+    def _new_check(self, episode: Episode) -> _Check:
         run, name = self._run, layout.episode_name(episode.index)
         recorded = read_trajectory(run.folder / name)
         if episode.seed is None or not _is_whole(recorded, episode, self._env_spec):
@@ -136,7 +199,11 @@ class Playback:
                 f"steps with the environment's {self._env_spec.action_size} action values."
             )
         plan, trial = self._plan(episode), Trial(episode.index, 0, episode.seed, episode.start)
-        check = _Check(plan, trial, episode, recorded, run)
+        return _Check(plan, trial, episode, recorded, run)
+
+    def _steps(self, episode: Episode, check: _Check) -> Iterator[Step]:
+        run, plan, trial = self._run, check.plan, check.trial
+        name = layout.episode_name(episode.index)
         with self._envs.borrowed(plan.tasks[0]) as env, users_code(f"Stepping {name} again"):
             seed_globals(trial.seed)
             start_trial(env, trial)
@@ -146,7 +213,7 @@ class Playback:
             perturbed(env, run.config.perturb, run.config.policy.cameras, seed)
             loop = run_steps(env, plan, trial, check)
             inputs: Arrays | None = next(loop)
-            for action in recorded["action"]:
+            for action in check.actions:
                 if inputs is None:
                     raise check.refusal(f"it ended after {check.steps} steps")
                 observation = {key: batch[0] for key, batch in inputs.items()}
@@ -156,6 +223,7 @@ class Playback:
                     raise check.refusal(f"the physics diverged at step {check.steps}") from None
                 text = episode.instruction or check.instruction
                 yield Step(observation, action, check.reward, check.success, text)
+            check.end(env)
 
     def model_has_changed(self, episode: Episode) -> bool:
         """Whether the MuJoCo model that an episode was just stepped in isn't the recorded one."""
@@ -216,23 +284,33 @@ class _Check(Recorder):
     Attributes:
         steps: How many have been found the same.
         reward, success: Of the last.
+        end_hash: What identifies the last state, where none was recorded.
     """
 
     def __init__(
         self, plan: Plan, trial: Trial, episode: Episode, recorded: Arrays, run: RecordedRun
     ) -> None:
         super().__init__(plan, trial)
+        self.plan, self.trial, self.actions = plan, trial, recorded["action"]
         self._episode, self._run, self._recorded_rewards = episode, run, recorded["reward"]
         self._states = {key: rows for key, rows in recorded.items() if key not in STEP_KEYS}
         self.steps, self.reward = 0, 0.0
         self.success: bool | None = None
+        self.has_states = bool(self._states)
+        self.end_hash: str | None = None
 
     def start(self, env: Env) -> None:
         """Compare an environment that has just been reset."""
         # A run doesn't say whether its hashes count pixels.
         then = self._episode.start_hash
-        if not any(hash_of_start(env, in_pixels) == then for in_pixels in (False, True)):
+        self._in_pixels = hash_of_start(env, in_pixels=False) != then
+        if self._in_pixels and hash_of_start(env, in_pixels=True) != then:
             raise self.refusal(f"seed {self._episode.seed} gives another start")
+
+    def end(self, env: Env) -> None:
+        """Note the state after the last step."""
+        if not self.has_states:
+            self.end_hash = hash_of_start(env, self._in_pixels)
 
     def begin(self, env: Env, hold: Hold) -> None:
         self._env = env
@@ -256,7 +334,7 @@ class _Check(Recorder):
         return self._episode.success_at_end if step + 1 == self._episode.num_steps else None
 
     def _compare_states(self, when: str) -> None:
-        if not self._states:
+        if not self.has_states:
             return
         now = self._env.snapshot() if isinstance(self._env, Replayable) else {}
         for key, then in snapshot_at(self._states, self.steps).items():

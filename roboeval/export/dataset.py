@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 SOURCES = "meta/roboeval.json"
 """The file in a dataset that says where each episode came from."""
 
-_RATE_WARNING = "control rate is unknown"
 _MOST_VIDEO_FPS = 240
 _LEAST_VIDEO_SIDE = 32
 """On smaller frames, the AV1 encoder can crash or hang."""
@@ -136,19 +135,27 @@ def choose_contents(paths: Sequence[Path], options: DatasetOptions) -> Contents:
 def check_episodes_repeat(contents: Contents) -> None:
     """Step every episode without drawing, so that a refusal comes before the slow part."""
     log.info("checking %s", counted(len(contents.all_episodes), "episode"))
-    changed, unnamed = {}, {}
+    changed, edited, unnamed = {}, {}, {}
     with closing(_playbacks(contents, {}, "checking")) as playbacks:
         for run, episode, playback in playbacks:
-            *_, last = playback.steps(episode)
+            verified = playback.verify(episode)
+            if not verified.by_states and run.code_has_changed(episode):
+                edited[run.path] = True
             if playback.model_has_changed(episode):
                 changed[run.path] = True
-            if not (last.instruction or contents.options.instruction):
+            if not (verified.instruction or contents.options.instruction):
                 unnamed[printable(run.task_of(episode).name)] = True
     if changed:
         log.warning(
             "The MuJoCo model, or MuJoCo's version, has changed since %s. The motion is the same, "
             "and the images show today's model.",
             listed(changed),
+        )
+    if edited:
+        log.warning(
+            "The task's code has changed since %s, which kept no states to compare. Starts, "
+            "rewards and success are the same, but the motion may not be.",
+            listed(edited),
         )
     if unnamed:
         log.warning(
@@ -215,9 +222,14 @@ def _fps(episodes: Mapping[RecordedRun, Sequence[Episode]], asked: int | None) -
         )
     if asked:
         return asked
-    for run in episodes:
-        if any(_RATE_WARNING in warning for warning in run.manifest.warnings):
+    for run, own in episodes.items():
+        if (rate := run.true_control_hz(own[0])) is None:
             raise ConfigError(f"The control rate of {run.path} is unknown. Give it with --fps.")
+        if not math.isclose(rate, low, rel_tol=1e-6):
+            raise ConfigError(
+                f"{run.path} says that it ran at {low:g} Hz, but its environment steps at "
+                f"{rate:g} Hz. Give --fps {max(round(rate), 1)}."
+            )
     if not math.isclose(low, round(low), rel_tol=1e-6):
         raise ConfigError(
             f"The control rate is {low:g} Hz, and LeRobot takes only a whole number. Give "
@@ -364,6 +376,8 @@ def _frame(step: Step, text: str, is_last: bool, has_success: bool) -> dict[str,
 def _check_new(out: Path) -> None:
     if os.path.lexists(out):
         raise RunFolderError(f"{out} already exists. Choose another --out.")
+    if file := next((parent for parent in out.parents if parent.is_file()), None):
+        raise RunFolderError(f"{file} is a file, so it can't hold a folder. Choose another --out.")
 
 
 @contextmanager

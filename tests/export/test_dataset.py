@@ -235,6 +235,41 @@ def test_a_task_that_has_changed_is_refused(change, reason):
         check_episodes_repeat(choose(run))
 
 
+DRIFTING = """
+import random, numpy
+from tests.assets.tasks import Counter
+class Drifting(Counter):
+    def reset(self, seed):
+        self.drift = 0.0
+        return super().reset(seed)
+    def step(self, action):
+        self.drift += {}
+        return super().step(action)
+    def read(self, keys):
+        return dict(count=numpy.array([self.count, self.drift]))
+"""
+
+
+def drifting_run(drift):
+    Path("drifting.py").write_text(DRIFTING.format(drift))
+    return wandering({"count": {"state": "count"}}, env="drifting.py:Drifting")[1]
+
+
+def test_chance_that_no_reward_shows_is_refused_where_no_states_were_kept():
+    run = drifting_run("random.Random().random()")
+    with pytest.raises(EnvError, match="ep00 doesn't repeat: stepped twice"):
+        check_episodes_repeat(choose(run))
+
+
+def test_an_edit_that_no_reward_shows_is_warned_of_where_no_states_were_kept(caplog):
+    run = drifting_run("random.random()")
+    check_episodes_repeat(choose(run))
+    assert "code has changed" not in caplog.text
+    Path("drifting.py").write_text(DRIFTING.format(2))
+    check_episodes_repeat(choose(run))
+    assert "code has changed" in caplog.text
+
+
 def test_a_refusal_names_a_simulator_whose_version_has_changed():
     _, run = wandering()
     rewrite(run, "qpos", nudged(3))
@@ -290,6 +325,11 @@ def test_runs_that_cant_be_chosen_from_are_refused(refused):
     assert "has no run.json" in refused("dataset", legacy_run("old", [1]), "-o", "d")
 
 
+def test_a_folder_beneath_a_file_is_refused_first(refused):
+    Path("notes").touch()
+    assert "notes is a file" in refused("dataset", "no-run", "-o", "notes/data")
+
+
 def test_a_missing_lerobot_is_named(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "lerobot.datasets", None)
     assert '"lerobot" extra' in refused("dataset", counter_run([], episodes=1).path, "-o", "data")
@@ -300,6 +340,15 @@ def test_a_rate_is_never_rounded_or_mixed_unasked(refused):
     assert (choose(whole).fps, choose(odd, fps=12).fps) == (10, 12)
     assert "12.5 Hz, and LeRobot takes only" in refused("dataset", odd.path, "-o", "d")
     assert "one frame rate" in refused("dataset", whole.path, odd.path, "-o", "d", "--fps", 10)
+
+
+def test_a_rate_that_release_1_guessed_wrongly_is_refused(refused):
+    run = counter_run([], episodes=1)
+    edit_json(run.path / "run.json", lambda data: data.update(fingerprint=None, tasks={}))
+    assert choose(run).fps == 10
+    edit_json(run.path / "run.json", lambda data: data.update(control_hz=100))
+    assert "steps at 10 Hz. Give --fps 10" in refused("dataset", run.path, "-o", "data")
+    assert choose(run, fps=10).fps == 10
 
 
 def test_a_rate_that_only_stood_in_is_refused(refused):
