@@ -98,7 +98,12 @@ class Intake:
 
     def close(self) -> list[str]:
         """Clear away the second runs, once nothing writes to them, and return any warning."""
-        shutil.rmtree(self._run_folder / _SCRATCH, ignore_errors=True)
+        scratch = self._run_folder / _SCRATCH
+        # An interrupted run may have finished new episodes that weren't taken yet.
+        for record in list(scratch.glob(f"*/{layout.EPISODE}")):
+            if not (kept := self._run_folder / record.parent.name).exists():
+                record.parent.rename(kept)
+        shutil.rmtree(scratch, ignore_errors=True)
         if not self._unlike:
             return []
         return [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from roboeval import load_run, rollout
+from roboeval import RoboevalError, load_run, rollout
 from roboeval.engine import progress
 from tests.support import ASSETS, ECHO, LOTTERY, contents, read_json, write_onnx, write_yaml
 
@@ -127,6 +127,20 @@ def test_a_resume_adds_episodes_while_it_runs_others_again(how):
     assert [each.success for each in done.episodes] == [True, False, False, True]
     assert recorded("r") == [1, 2]
     assert before.items() < results("r").items()
+
+
+def test_a_new_episode_is_kept_though_its_video_fails_while_others_run_again():
+    Path("blind.py").write_text(
+        "from tests.assets.tasks import Lottery\n"
+        "class Blind(Lottery):\n"
+        "    def render(self, camera, size):\n"
+        "        assert (self.seed, self.count) != (2, 3)\n"
+        "        return super().render(camera, size)\n"
+    )
+    rollout("step1", env="blind.py:Blind", no_video=True, episodes=2, out="r")
+    with pytest.raises(RoboevalError, match="Recording the video failed"):
+        rollout(resume="r", record="failures", episodes=4)
+    assert [each.success for each in load_run("r").episodes] == [True, False, False]
 
 
 def test_render_takes_all_episodes_unless_it_is_asked_for_failures(cli, refused):
