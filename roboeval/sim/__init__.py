@@ -2,12 +2,27 @@
 
 import importlib
 import os
+from importlib import metadata
 
-from roboeval.errors import RenderError, first_line
+from roboeval.errors import EnvError, RenderError, first_line
+
+
+def _refuse_two_mujocos() -> None:
+    """MuJoCo 4.2 is several wheels, and downgrading `mujoco` leaves the others behind."""
+    core = next(iter(metadata.distributions(name="mujoco-core")), None)
+    version = metadata.version("mujoco")
+    if core is not None and core.version != version:
+        raise EnvError(
+            f"MuJoCo {version} was installed over the files of {core.version}. Run `pip "
+            "uninstall -y mujoco-core mujoco-studio mujoco-studio-wasm`, then `pip install "
+            f"--force-reinstall --no-deps mujoco=={version}`."
+        ) from None
+
 
 try:
     importlib.import_module("mujoco")
 except (RuntimeError, AttributeError, OSError) as error:  # It loads the back end as it is imported.
+    _refuse_two_mujocos()
     if not os.environ.get("MUJOCO_GL"):
         raise
     raise RenderError(
