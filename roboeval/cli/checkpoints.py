@@ -52,7 +52,7 @@ def export_command(
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="FILE.onnx", help="A new file.")],
     precision: Annotated[
-        str, Option(metavar="fp32|int8|fp16", help="A reduced one is proven in episodes.")
+        str, Option(metavar="fp32|int8|fp16", help="int8 and fp16 are tested in episodes.")
     ] = "fp32",
     env: shared.Env = None,
     suite: shared.Suite = None,
@@ -62,7 +62,9 @@ def export_command(
     episodes: Annotated[
         int | None,
         Option(
-            metavar="N", min=0, help="For each model; in a proof, at most. [default: 10 or enough]"
+            metavar="N",
+            min=0,
+            help="For each model; in int8 or fp16, at most. [default: 10 or enough]",
         ),
     ] = None,
     seed: shared.Seed = None,
@@ -71,7 +73,8 @@ def export_command(
     rtol: shared.Rtol = 1e-4,
     margin: shared.Margin = None,
     device: Annotated[
-        str | None, Option(metavar="cpu|cuda[:N]", help="Where a proof runs. [default: cpu]")
+        str | None,
+        Option(metavar="cpu|cuda[:N]", help="Where int8 or fp16 is tested. [default: cpu]"),
     ] = None,
     workers: shared.Workers = None,
     no_parity: Annotated[bool, Option("--no-parity", help="Don't check the file.")] = False,
@@ -81,7 +84,7 @@ def export_command(
     trust_checkpoint: shared.Trust = None,
     json: shared.Json = False,
 ) -> None:
-    """Write one ONNX file that carries its own spec, and check that it is the same policy.
+    """Export to ONNX, and check that the policy is the same. The file carries its own spec.
 
     \b
     Example:
@@ -125,7 +128,7 @@ def parity_command(
     trust_checkpoint: shared.Trust = None,
     json: shared.Json = False,
 ) -> None:
-    """Check that two checkpoints are the same policy: on the same inputs, and in episodes.
+    """Check that two checkpoints are the same policy. It compares outputs, then episodes.
 
     \b
     Example:

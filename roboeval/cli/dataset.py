@@ -13,7 +13,7 @@ from roboeval.errors import counted, printable
 
 def dataset_command(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Run folders, folders of runs, or archives.")
+        list[Path], Argument(metavar="RUN", help="Run folders, folders of runs, or archives.")
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="A new folder.")],
     only: Annotated[
@@ -44,7 +44,7 @@ def dataset_command(
         str | None, Option(metavar="FILE:CLASS", help="The runs' task, if its file has moved.")
     ] = None,
 ) -> None:
-    """Write episodes as a LeRobotDataset, by stepping their recorded actions again.
+    """Write episodes as a LeRobotDataset. Their recorded actions are stepped again.
 
     \b
     Example:

@@ -22,7 +22,7 @@ Task = Annotated[
 ]
 Protocol = Annotated[
     str | None,
-    Option(metavar="lerobot|openpi", help="How to run a built-in suite. [default: lerobot]"),
+    Option(metavar="lerobot|openpi", help="Whose suite settings to use. [default: lerobot]"),
 ]
 Backend = Annotated[
     str | None, Option(metavar="torch|onnx", help="Which format of the checkpoint to run.")
@@ -65,7 +65,9 @@ ParityEpisodes = Annotated[
 ]
 Atol = Annotated[float, Option(metavar="X", min=0, help="The absolute error that is allowed.")]
 Rtol = Annotated[float, Option(metavar="X", min=0, help="The relative error allowed on top.")]
-Workers = Annotated[str | None, Option(metavar="N|auto", help="Processes. [default: 1]")]
+Workers = Annotated[
+    str | None, Option(metavar="N|auto", help="Processes that run episodes. [default: 1]")
+]
 ModelCopies = Annotated[
     int | None,
     Option(metavar="M", help="Copies of the model that workers share. [default: one for each GPU]"),

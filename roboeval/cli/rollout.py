@@ -40,7 +40,8 @@ def rollout_command(
         Option(metavar="any|final", help="At which step the goal must be met. [default: any]"),
     ] = None,
     deterministic: Annotated[
-        bool | None, Option("--deterministic", help="Take the mean action. The default, if any.")
+        bool | None,
+        Option("--deterministic", help="Take the mean action; the default if the model has one."),
     ] = None,
     stochastic: Annotated[bool | None, Option("--stochastic", help="Sample actions.")] = None,
     latency_ms: Annotated[
@@ -48,10 +49,15 @@ def rollout_command(
     ] = None,
     latency_mode: Annotated[
         str | None,
-        Option(metavar="async|blocking", help="Move or wait meanwhile. [default: async]"),
+        Option(
+            metavar="async|blocking", help="Keep acting or wait during the delay. [default: async]"
+        ),
     ] = None,
     hold: Annotated[
-        str | None, Option(metavar="repeat|zero", help="How to wait. [default: the environment's]")
+        str | None,
+        Option(
+            metavar="repeat|zero", help="The action while waiting for a chunk. [default: inferred]"
+        ),
     ] = None,
     ensemble_decay: Annotated[
         float | None, Option(metavar="M", help="Average overlapping chunks, weighted exp(-M i).")
@@ -65,7 +71,8 @@ def rollout_command(
     video_quality: shared.VideoQuality = None,
     log: shared.Log = None,
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="DIR", help="The run folder itself.")
+        Path | None,
+        Option("--out", "-o", metavar="DIR", help="A new run folder. [default: under runs/]"),
     ] = None,
     label: Annotated[
         str | None, Option(metavar="NAME", help="What results call it. [default: its own name]")
@@ -95,7 +102,7 @@ def rollout_command(
         float | None, Option(metavar="S", help="End an episode after this much wall time.")
     ] = None,
 ) -> None:
-    """Run a checkpoint for some episodes, record videos and write a run folder.
+    """Evaluate a checkpoint. Its score, videos and timings go to a run folder.
 
     \b
     Example:
@@ -112,12 +119,12 @@ def rollout_command(
 
 def suites_command(
     name: Annotated[
-        str | None, Argument(metavar="[NAME_OR_FILE]", help="A suite whose tasks to show.")
+        str | None, Argument(metavar="NAME_OR_FILE", help="A suite whose tasks to show.")
     ] = None,
     protocol: shared.Protocol = None,
     json: shared.Json = False,
 ) -> None:
-    """List the built-in suites, or the tasks of one with their text, limits and protocol.
+    """List the built-in suites, or the tasks of one.
 
     \b
     Example:
@@ -158,7 +165,7 @@ def render_command(
     video_quality: shared.VideoQuality = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing videos.")] = False,
 ) -> None:
-    """Record a finished run from another camera, or as its policy saw it, without the policy.
+    """Add videos to a finished run. Use any camera, or the policy's view. No policy is loaded.
 
     \b
     Example:
@@ -172,7 +179,7 @@ def render_command(
 
 
 def doctor_command() -> None:
-    """Check OpenGL, ffmpeg, CUDA, clashing wheels and the suites, and give each problem's fix.
+    """Check this machine, and give each problem's fix.
 
     \b
     Example:

@@ -18,7 +18,7 @@ def compare_command(
     runs: Annotated[
         list[str],
         Argument(
-            metavar="RUN RUN...",
+            metavar="RUN",
             help="Run folders, summary files, archives, training runs or checkpoint names.",
         ),
     ],
@@ -38,7 +38,7 @@ def compare_command(
     ] = False,
     margin: shared.Margin = None,
 ) -> None:
-    """Say which run is best, and whether the data can tell each later run from the first.
+    """Say which run is best. Also test each later run against the first.
 
     \b
     Example:
@@ -100,7 +100,7 @@ def report_command(
 
 def list_command(
     folder: Annotated[
-        Path | None, Argument(metavar="[DIR]", help="A folder or an archive. [default: runs]")
+        Path | None, Argument(metavar="DIR", help="A folder or an archive. [default: runs]")
     ] = None,
 ) -> None:
     """List runs, oldest first. The control rate is the steps a second that the loop reached.
@@ -120,7 +120,7 @@ def list_command(
 
 def merge_command(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Shards, or folders or archives of them.")
+        list[Path], Argument(metavar="RUN", help="Shards, or folders or archives of them.")
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The new run folder.")],
 ) -> None:
@@ -141,7 +141,7 @@ def merge_command(
 
 def archive_command(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Run folders, or folders that hold runs.")
+        list[Path], Argument(metavar="RUN", help="Run folders, or folders that hold runs.")
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="FILE.zip", help="A new file.")],
     no_video: Annotated[bool, Option("--no-video", help="Leave the videos out.")] = False,

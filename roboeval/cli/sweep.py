@@ -20,16 +20,18 @@ _OWN_FLAGS = ("checkpoints", "vary", "race", "round_size", "watch", "until_idle"
 def sweep_command(
     checkpoints: Annotated[
         list[str],
-        Argument(metavar="CKPT...", help="Names, paths, globs, training runs or servers."),
+        Argument(metavar="CKPT", help="Names, paths, globs, training runs or servers."),
     ],
     vary: Annotated[
         list[str] | None,
         Option(metavar="KEY=A,B", help="A config key and its values; repeat to cross more."),
     ] = None,
     episodes: Annotated[
-        int | None, Option(metavar="N", help="For each cell; in a race, at most. [default: 5]")
+        int | None, Option(metavar="N", help="For each task; in a race, at most. [default: 5]")
     ] = None,
-    race: Annotated[bool, Option("--race", help="Drop cells once they are shown worse.")] = False,
+    race: Annotated[
+        bool, Option("--race", help="Drop checkpoints once shown to be worse.")
+    ] = False,
     round_size: Annotated[int, Option(metavar="N", min=1, help="A race's smallest round.")] = 5,
     watch: Annotated[bool, Option("--watch", help="Follow one live training run.")] = False,
     until_idle: Annotated[
@@ -42,7 +44,13 @@ def sweep_command(
     camera: Annotated[
         list[str] | None, Option(metavar="NAME", help="A camera to record. [default: none]")
     ] = None,
-    record: shared.Record = None,
+    record: Annotated[
+        str | None,
+        Option(
+            metavar="all|failures",
+            help="Which episodes get videos. [default: none, or all with --camera]",
+        ),
+    ] = None,
     log: shared.Log = None,
     env: shared.Env = None,
     suite: shared.Suite = None,
@@ -66,7 +74,7 @@ def sweep_command(
     batch_size: shared.BatchSize = None,
     ray: shared.Ray = None,
 ) -> None:
-    """Run checkpoints crossed with config values, on shared seeds. Run it again to resume.
+    """Evaluate and compare many checkpoints on the same seeds. Run it again to resume.
 
     \b
     Example:
