@@ -10,7 +10,7 @@ from roboeval.analysis.differences import task_changes
 from roboeval.analysis.results import Comparison, Lead, Race, Rival, Statement
 from roboeval.errors import counted, listed, readable
 
-_MOST_NAMES = 4
+_MOST_NAMES, _MOST_LEADERS = 4, 12
 _HEADLINE_NAMES = 70
 """The characters that a list of names may take in a headline. A sweep's labels are long."""
 
@@ -74,6 +74,8 @@ def _of_the_lead(comparison: Comparison, lead: Lead) -> Statement:
     else:
         rest = f", and are not shown to beat {unbeaten}" if rivals else ""
         headline = f"{_few_names(lead.leaders)} share the lead{among} with {score}{rest}."
+        if (every := _names(lead.leaders, most=_MOST_LEADERS)) not in headline:
+            details.insert(0, f"In the lead: {every}.")
     if lead.rival:
         details.insert(0, _against(comparison, lead.rival))
     if lead.beaten:
@@ -101,8 +103,13 @@ def _unranked(reasons: Mapping[str, Sequence[str]]) -> list[str]:
 def _score(comparison: Comparison, lead: Lead) -> str:
     value = next(run for run in comparison.runs if run.label == lead.leaders[0]).mean(lead.metric)
     if lead.metric == "success":
-        return f"{value:.1%} success"
+        return f"{off_the_ends(value):.1%} success"
     return f"a mean {lead.metric.replace('_', ' ')} of {readable(value)}"
+
+
+def off_the_ends(share: float) -> float:
+    """A share that, to a tenth of a point, reads as 0% or 100% only if it is."""
+    return min(max(share, 0.001), 0.999) if 0 < share < 1 else share
 
 
 def _method(comparison: Comparison, lead: Lead) -> str:
@@ -121,6 +128,8 @@ def _of_the_race(comparison: Comparison, race: Race) -> Statement:
         details.append(f"Left out before the end: {_names(race.left_out)}.")
     if race.entrants > len(comparison.runs):
         details.append(f"The race had {race.entrants} entrants, and not all are here.")
+    if len(race.standing) > 1:
+        details.append("Tied runs may differ: the race didn't show one to be worse than another.")
     details.append("A race drops the best run at most 5% of the time.")
     return Statement(
         "best" if race.winner else "undecided", _race_headline(comparison, race), details

@@ -147,8 +147,7 @@ def test_it_leads_with_the_best_and_states_its_terms(report):
     leader = page.inner_text(".leader.undecided h3")
     assert leader.index("step3") < leader.index("step2")
     assert not page.locator(".verdict").first.is_visible()
-    facts = dict(text.split("\n") for text in page.locator("#facts div").all_inner_texts())
-    assert facts == {
+    assert facts_of(page) == {
         "Episodes": "8",
         "Step limit": "10",
         "k": "1 step a call",
@@ -198,7 +197,7 @@ def wavy(**options):
     inputs = {"eye": {"camera": "eye", "size": (8, 6), "flip": "vertical"}}
     policy = Scripted(lambda _: rng.normal(size=(1, 8, 2)), inputs=inputs)
     late = {"action_steps": 4, "latency_ms": 200, "hold": "zero", "max_steps": 40}
-    return rollout(policy, env=COUNTER, out="runs/x/a", **late | options)
+    return rollout(policy, env=COUNTER, **{"out": "runs/x/a"} | late | options)
 
 
 def test_the_curves_are_the_episodes_own_and_follow_the_video(report):
@@ -328,3 +327,91 @@ def test_many_runs_get_small_multiples_and_keep_every_chart(cli, visit):
     page.locator("#grid tbody td").last.click()
     expect(page.locator("#players figcaption").first).to_contain_text("step8")
     assert page.locator("#players figure").count() <= 3
+
+
+def facts_of(page):
+    return dict(text.split("\n") for text in page.locator("#facts div").all_inner_texts())
+
+
+def test_chunks_are_marked_only_where_one_began_to_run(report):
+    cases = {"a": {"latency_mode": "blocking"}, "b": {"latency_ms": 900}, "c": {"action_steps": 1}}
+    for name, options in cases.items():
+        run = wavy(out=f"runs/x/{name}", episodes=1, max_steps=14, no_video=True, **options)
+        if name == "a":
+            moving = trajectory(run)["action"].any(axis=1)
+    page = report()
+    [marks] = page.locator(".chunks").all()
+    starts = np.flatnonzero(moving[1:] & ~moving[:-1]) + 1
+    assert marks.get_attribute("d") == "".join(f"M{step} -6V106" for step in starts) != ""
+    blocking, late, _ = page.locator("#players figcaption").all_inner_texts()
+    assert f"held still for {(~moving).sum()} of 14 steps" in blocking
+    assert "never acted" in late
+    assert "called at every step" in page.inner_text("#legend")
+    assert facts_of(page)["Latency"] == "200 to 900 ms, blocking, async"
+
+
+def test_each_run_has_its_own_step_and_length(report):
+    counter_run([], episodes=1, max_steps=20)
+    counter_run([], episodes=1, name="step2", max_steps=5)
+    policy = Scripted(inputs={"goal": {"state": "goal"}})
+    rollout(policy, env=SLIDER, episodes=1, no_video=True, out="runs/x/fast")
+    page = report()
+    click_curve(page, 0.176)
+    assert [text.split("\n") for text in page.locator(".label.steps").all_inner_texts()] == [
+        ["step 3", "ran 20 steps · 2 s"],
+        ["step 3", "ran 5 steps · 0.5 s"],
+        ["step 17", "ran 20 steps · 0.4 s"],
+    ]
+
+
+def test_it_states_harder_conditions_and_the_rollouts_warnings(report):
+    options = {"perturb": {"action_noise": 0.5}, "ensemble_decay": 0.1, "latency_ms": 900}
+    run = wavy(episodes=1, no_video=True, **options)
+    page = report()
+    assert facts_of(page)["Perturbation"] == "action_noise 0.5"
+    assert facts_of(page)["Ensembling"] == "decay 0.1"
+    [late] = (text for text in run.manifest.warnings if "only ever holds" in text)
+    assert late in page.inner_text("#stored-warnings")
+    assert not figure(page, "How far episodes get").count()
+
+
+def test_the_grid_fails_a_silent_tasks_episodes_as_the_score_does(report):
+    for step, wins in enumerate(([], [0]), 1):
+        run = counter_run(wins, episodes=1, name=f"step{step}")
+        if not wins:
+            edit_json(run.path / "ep00/episode.json", lambda e: e.update(success=None))
+    page = report()
+    assert page.locator(".score .figure").all_inner_texts() == ["0%", "100%"]
+    assert page.locator("#grid tbody td").all_inner_texts() == ["✗ 10", "✓ 18"]
+
+
+def test_a_filter_shows_a_run_that_ended_so_even_among_many(report):
+    for step in range(7):
+        counter_run([0] if step != 5 else [], episodes=1, name=f"step{step}")
+    page = report()
+    page.select_option("#ending", index=1)
+    expect(page.locator("#players figcaption").first).to_contain_text("step5")
+
+
+def test_the_frame_on_show_is_that_of_the_cursors_step(report):
+    counter_run([], max_steps=20, **WITH_VIDEO | {"episodes": 1})
+    page = report("--embed-videos")
+    brightness = """video => {
+        const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+        canvas.drawImage(video, 0, 0, 1, 1);
+        return canvas.getImageData(0, 0, 1, 1).data[0];
+    }"""
+    for step in (13, 4, 19):
+        click_curve(page, (step + 0.5) / 20)
+        wait_for_videos_at(page, (step + 0.5) / 10)
+        assert page.inner_text("#clock").startswith(f"step {step} ")
+        shown = page.locator("video").evaluate(brightness)
+        assert shown == pytest.approx(10 * (step + 1), abs=4)  # It gains 10 with each step.
+
+
+def test_long_labels_leave_a_phone_room_for_its_charts(report):
+    for step in (1, 2):
+        counter_run([0], episodes=1, name=f"step{step}", label=f"{'diffusion_policy_' * 3}{step}")
+    page = report(**PHONE)
+    traces(page, "Step latency")
+    assert figure(page, "Step latency").locator(".nsewdrag").bounding_box()["width"] > 150

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ MOST_PANELS = 60
 _PHASE_COLOURS = ("#8ecae6", "#ffcf70", "#e76f51", "#5478a8")
 _HEAT_COLOURS = [[0, "#f2a58a"], [0.5, "#f6efdc"], [1, "#74c3bd"]]
 _MOST_POINTS = 500
-_HEIGHT, _PANEL_HEIGHT, _ROW_HEIGHT = 290, 200, 24
+_HEIGHT, _PANEL_HEIGHT, _LINE_HEIGHT = 290, 200, 16
+_LABEL_WIDTH = 22
 
 Trace = dict[str, Any]
 
@@ -71,11 +73,14 @@ def _single(title: str, caption: str, traces: list[Trace], layout: dict[str, Any
 
 
 def _by_run(title: str, caption: str, traces: list[Trace], layout: dict[str, Any]) -> Chart:
-    """A chart with a row for each run, and the height for them."""
-    rows = max((len(trace["y"]) for trace in traces), default=0)
-    names = {"type": "category", "autorange": "reversed", "dtick": 1}
+    """A chart with a row for each run. Long names wrap, to leave it room on a phone."""
+    labels = traces[0]["y"] if traces else []
+    wrapped = [textwrap.wrap(html.unescape(label), _LABEL_WIDTH) for label in labels]
+    names = {"type": "category", "autorange": "reversed", "tickvals": list(range(len(labels)))}
+    names["ticktext"] = ["<br>".join(map(text, lines)) for lines in wrapped]
+    row_height = _LINE_HEIGHT * max(map(len, wrapped), default=0) + 8
     chart = _single(title, caption, traces, layout | {"yaxis": names})
-    return chart._replace(height=max(_HEIGHT, 90 + _ROW_HEIGHT * rows))
+    return chart._replace(height=max(_HEIGHT, 90 + row_height * len(labels)))
 
 
 def panel_chart(title: str, caption: str, panels: list[Panel], layout: dict[str, Any]) -> Chart:
@@ -180,6 +185,12 @@ def _success(results: Sequence[RunResult], colours: Sequence[str]) -> Chart:
 def _stages(results: Sequence[RunResult], colours: Sequence[str]) -> Chart:
     title = "How far episodes get"
     caption = "The share of episodes whose best step reached each reward."
+    # A reward that is the same at every step, or only says success, has no stages to draw.
+    shares = [set(each.stages.values()) for each in results]
+    if all(
+        len(own) == 1 and own <= {1, r.success_rate} for own, r in zip(shares, results, strict=True)
+    ):
+        return _single(title, caption, [], {})
     names = [f"stage {stage}" for stage in results[0].stages]
     if names and len(results) > len(COLOURS):
         labels = [text(result.label) for result in results]
@@ -247,7 +258,7 @@ def _latency(
     ]
     caption = (
         "The median and p99 are of the steps that call the model, and the maximum is of all steps. "
-        "A step that takes longer than the control period would be late on a robot."
+        "They include the simulator's own time, for physics and frames."
     )
     times = [time for row in rows.values() for time in row if time > 0]
     return _by_run("Step latency", caption, traces, {"xaxis": _log_axis("ms", times or [1])})

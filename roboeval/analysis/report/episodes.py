@@ -111,12 +111,13 @@ class EpisodeGrid:
             "ending": self._endings[at].get(episode.index),
             "instruction": episode.instruction,
             "error": episode.error,
-            "clock": terms and (terms.control_hz, terms.delay_steps),
+            "clock": terms and (terms.control_hz, terms.delay_steps, terms.averages_chunks),
         }
         cell: dict[str, Any] = {
             "outcome": _outcome(episode),
             "reward": readable(episode.reward),
             "steps": episode.num_steps,
+            "held": episode.starved_steps or None,
             "successStep": self._success_step(episode, steps),
         }
         if folder:
@@ -133,11 +134,12 @@ class EpisodeGrid:
         return {key: value for key, value in cell.items() if value is not None}
 
     def _success_step(self, episode: Episode, steps: curves.Steps | None) -> int | None:
-        if not episode.success:
-            return None
+        """When the goal was first met, even if it was lost again."""
         if self._success_reward is None:
             return episode.success_step
-        return int(np.argmax(steps.reward >= self._success_reward)) if steps else None
+        if episode.success and steps:
+            return int(np.argmax(steps.reward >= self._success_reward))
+        return None
 
 
 def _folders_by_index(run: Run) -> dict[int, Traversable]:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from roboeval.analysis.differences import settings_of
+from roboeval.analysis.differences import setting_text, settings_of
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tasks import task_records
-from roboeval.config.env import delay_in_steps
+from roboeval.analysis.warnings import once_each
+from roboeval.config.env import Perturbation, delay_in_steps
 from roboeval.errors import counted, listed, readable
-from roboeval.store.fingerprint import role_of
+from roboeval.store.fingerprint import CODE, role_of
 from roboeval.store.run import Run
-from roboeval.store.score import by_task, describe_rule
+from roboeval.store.score import by_task, describe_rule, score_warnings
 
-_ALSO_BEAR_ON_A_SCORE = (
-    *("episodes", "provenance.packages.mujoco", "provenance.gl_renderer"),
-    *("provenance.backend", "provenance.device"),
-)
+_ALSO_BEAR_ON_A_SCORE = ("episodes", "shard", "provenance.backend", "provenance.device")
+_NULL_IF_UNUSED = ("provenance.packages.", "provenance.gl_renderer")
+_PART_OF_THE_CHECKPOINT = f"{CODE}.ckpt"
 
 
 class Terms(NamedTuple):
@@ -26,6 +26,7 @@ class Terms(NamedTuple):
     control_hz: float
     delay_steps: int
     max_steps: int | None
+    averages_chunks: bool
 
 
 def task_terms(run: Run, task: str | None) -> Terms | None:
@@ -35,7 +36,8 @@ def task_terms(run: Run, task: str | None) -> Terms | None:
     config, record = run.manifest.config, task_records(run).get(task or "")
     control_hz = (record or run.manifest).control_hz
     delay = delay_in_steps(config.get("latency_ms") or 0, control_hz)
-    return Terms(control_hz, delay, record.max_steps if record else config["max_steps"])
+    max_steps = record.max_steps if record else config["max_steps"]
+    return Terms(control_hz, delay, max_steps, config.get("ensemble_decay") is not None)
 
 
 def facts(runs: Sequence[Run], comparison: Comparison) -> dict[str, str]:
@@ -46,6 +48,11 @@ def facts(runs: Sequence[Run], comparison: Comparison) -> dict[str, str]:
     several = len(names := {name for _, name, _ in tasks}) > 1
     ks = {each.config["action_steps"] for each in manifests}
     latencies = [each.config.get("latency_ms") or 0 for each in manifests]
+    modes = _each_once(
+        each.config["latency_mode"] for each in manifests if each.config["latency_ms"]
+    )
+    decays = [each.config.get("ensemble_decay") for each in manifests]
+    averaging = f"decay {_span(decays)}" + (", in some runs" if None in decays else "")
     rules = (describe_rule(each.success_rule) for each in comparison.runs if each.success_rule)
     days = sorted({f"{each.started_at:%Y-%m-%d}" for each in manifests})
     found = {
@@ -55,11 +62,23 @@ def facts(runs: Sequence[Run], comparison: Comparison) -> dict[str, str]:
         "Step limit": _span(each.max_steps for each in terms),
         "k": _span(ks, " step a call" if ks == {1} else " steps a call"),
         "Control rate": _span((each.control_hz for each in terms), " Hz"),
-        "Latency": _span(latencies, " ms") if any(latencies) else "",
+        "Latency": _span(latencies, f" ms, {modes}") if any(latencies) else "",
+        "Ensembling": averaging if set(decays) - {None} else "",
+        "Perturbation": _perturbations([each.config["perturb"] for each in manifests]),
         "Success": _each_once(rules),
         "Date": " to ".join(dict.fromkeys(days[:1] + days[-1:])),
     }
     return {name: text for name, text in found.items() if text}
+
+
+def _perturbations(stored: Sequence[dict[str, Any]]) -> str:
+    """Each one that any run has, with its value if that is the same in all."""
+    found = []
+    for key, default in Perturbation().model_dump(mode="json").items():
+        values = {setting_text(each.get(key, default)) for each in stored}
+        if values - {setting_text(default)}:
+            found.append(f"{key} {values.pop() if len(values) == 1 else 'varies'}")
+    return listed(found)
 
 
 def _each_once(texts: Iterable[str | None]) -> str:
@@ -79,18 +98,38 @@ def what_differs(runs: Sequence[Run], comparison: Comparison) -> str | None:
         return None
     keys = [
         key.removeprefix("provenance.")
-        for key in comparison.differences
-        if key in _ALSO_BEAR_ON_A_SCORE or ((role := role_of(key)) and role.is_measurement)
+        for key, values in comparison.differences.items()
+        if _bears_on_a_score(key, values)
     ]
     if "episodes" not in keys and len({len(run.episodes) for run in runs}) > 1:
         keys.append("episodes")
-    checkpoints = {each.checkpoint.hashes for each in manifests}
-    is_one = len(checkpoints) == 1 and manifests[0].checkpoint.sha256
-    if not keys:
-        return (
-            "Nothing that can change a score differs." if is_one else "Only the checkpoint differs."
-        )
     others = listed(keys, 6) if len(keys) <= 6 else counted(len(keys), "setting") + ", listed below"
-    if is_one:
+    edited = any(key.startswith(_PART_OF_THE_CHECKPOINT) for key in comparison.differences)
+    if edited or len({each.checkpoint.hashes for each in manifests}) > 1:
+        if keys:
+            return f"Besides the checkpoint, the runs differ in {others}."
+        return "Only the checkpoint differs."
+    if not manifests[0].checkpoint.sha256:  # Nothing says whether live policies are the same.
+        return f"The runs differ in {others}." if keys else "The settings are the same."
+    if keys:
         return f"The checkpoint is the same. The runs differ in {others}."
-    return f"Besides the checkpoint, the runs differ in {others}."
+    return "The checkpoint and the settings are the same."
+
+
+def _bears_on_a_score(key: str, values: Sequence[Any]) -> bool:
+    if key.startswith(_NULL_IF_UNUSED):
+        return len(set(values) - {None}) > 1
+    if key.startswith(_PART_OF_THE_CHECKPOINT):
+        return False
+    role = role_of(key)
+    return key in _ALSO_BEAR_ON_A_SCORE or bool(role and role.is_measurement)
+
+
+def stored_warnings(runs: Sequence[Run], comparison: Comparison) -> list[str]:
+    """Those given while the runs were made, less the ones that a comparison gives again."""
+    found = []
+    for run, result in zip(runs, comparison.runs, strict=True):
+        repeated = set(score_warnings(run.episodes))
+        stored = run.manifest.warnings if run.manifest else []
+        found += [(result.label, text) for text in stored if text not in repeated]
+    return once_each(found)

@@ -34,8 +34,10 @@ function listRows(upTo) {
   }
   const rest = listed.length - body.rows.length;
   Object.assign(byId("more"), { hidden: !rest, textContent: `Show more (${readable(rest)} left)` });
+  const order = endings.length ? "Starts with the most failures come first. " : "";
+  const episodes = report.runs.length > 1 ? "episodes side by side" : "episode";
   byId("grid-hint").textContent = listed.length
-    ? `Starts with the most failures come first. Click one to ${hasVideos ? "play" : "see"} its episodes side by side. Each cell gives the episode's reward.`
+    ? `${order}Click a row to ${hasVideos ? "play" : "see"} its ${episodes}. Each cell gives the episode's total reward.`
     : "No episode of that task ended that way.";
   markChosen();
 }
@@ -57,7 +59,8 @@ async function openEpisodes(task, ending, run) {
   byId("ending").value = ending;
   filterGrid();
   const wanted = (cell) => (ending ? endedSo(cell) : cell?.ending !== undefined);
-  await choose(listed.find((row) => wanted(row.cells[run])) ?? listed[0], run, 0, true);
+  const own = listed.filter((row) => row.cells[run]);
+  await choose(own.find((row) => wanted(row.cells[run])) ?? own[0], run, 0, true);
   byId("episodes").scrollIntoView();
   remember();
 }
@@ -87,7 +90,13 @@ function recall() {
   if (row) byId("episodes").scrollIntoView();
 }
 
-async function pick(element, run) {
+// Where no cell is clicked, the run must still be one that has the ending that is asked for.
+function runFor(row) {
+  const fits = (cell) => (byId("ending").value ? endedSo(cell) : cell);
+  return fits(row.cells[chosenRun]) ? chosenRun : row.cells.findIndex(fits);
+}
+
+async function pick(element, run = runFor(element.row)) {
   await choose(element.row, run, 0, true);
   if (byId("players").getBoundingClientRect().top < 0) byId("viewer").scrollIntoView();
   remember();
@@ -95,14 +104,14 @@ async function pick(element, run) {
 
 body.onclick = ({ target }) => {
   const element = target.closest("tr");
-  if (element) pick(element, target.closest("td") ? target.closest("td").cellIndex - 1 : chosenRun);
+  if (element) pick(element, target.closest("td") ? target.closest("td").cellIndex - 1 : undefined);
 };
 body.onkeydown = (event) => {
   const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
   if (event.altKey || event.ctrlKey || event.metaKey || !(next || event.key === "Enter")) return;
   event.preventDefault();
   if (next) next.focus();
-  else pick(event.target, chosenRun);
+  else pick(event.target);
 };
 body.addEventListener("focusin", ({ target }) => {
   for (const element of body.rows) element.tabIndex = element === target ? 0 : -1;
@@ -114,7 +123,8 @@ for (const button of document.querySelectorAll("button[data-run]")) {
 for (const select of [byId("task"), byId("ending")]) {
   select.onchange = async () => {
     filterGrid();
-    if (listed.length && !listed.includes(view.row)) await choose(listed[0], chosenRun, 0, false);
+    const row = listed.includes(view.row) ? view.row : listed[0];
+    if (row && (row !== view.row || runFor(row) !== chosenRun)) await choose(row, runFor(row), 0, false);
     remember();
   };
 }

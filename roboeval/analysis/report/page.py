@@ -10,10 +10,11 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from roboeval.analysis.leader import leader_statement
+from roboeval.analysis.failures import with_failures_known
+from roboeval.analysis.leader import leader_statement, off_the_ends
 from roboeval.analysis.report.charts import COLOURS, charts, run_colours
 from roboeval.analysis.report.episodes import EpisodeGrid
-from roboeval.analysis.report.facts import facts, what_differs
+from roboeval.analysis.report.facts import facts, stored_warnings, what_differs
 from roboeval.analysis.report.sweep_charts import sweep_charts
 from roboeval.analysis.results import Comparison
 from roboeval.analysis.tables import ScoreRow, score_rows, tables, verdicts
@@ -33,7 +34,8 @@ def write_report(
     page = Path(os.path.abspath(page))
     if page.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"A report's name must end in .html, unlike {page}.")
-    runs, colours = aligned(runs), run_colours(comparison)
+    runs, _ = with_failures_known(aligned(runs))
+    colours = run_colours(comparison)
     grid = EpisodeGrid(runs, comparison.success_reward, page, embed_videos)
     figures = [*sweep_charts(runs, comparison.runs), *charts(runs, comparison, grid.run_curves)]
     failures = sum((Counter(run.failures) for run in comparison.runs), Counter[str]())
@@ -42,6 +44,7 @@ def write_report(
         title=", ".join(dict.fromkeys(run.manifest.task for run in runs if run.manifest)),
         facts=facts(runs, comparison),
         differs=what_differs(runs, comparison),
+        stored_warnings=stored_warnings(runs, comparison),
         comparison=comparison,
         leader=leader_statement(comparison),
         verdicts=verdicts(comparison),
@@ -111,7 +114,7 @@ def _template() -> jinja2.Template:
 
 def _percent(share: float) -> str:
     """To a tenth of a point, so that 99.6% doesn't read as 100%."""
-    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+    return f"{100 * off_the_ends(share):.1f}".removesuffix(".0") + "%"
 
 
 def _instructions(runs: Sequence[Run]) -> dict[str, str]:

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from roboeval.analysis.differences import differing, evaluation_of, fixed_factor, setting_text
+from roboeval.analysis.differences import (
+    differing,
+    evaluation_of,
+    fixed_factor,
+    setting_text,
+    settings_of,
+)
 from roboeval.analysis.report.charts import (
     SHARE_AXIS,
     Chart,
@@ -20,6 +26,7 @@ from roboeval.analysis.results import RunResult
 from roboeval.store.run import Run
 
 _LATENCY, _K = "latency_ms", "action_steps"
+_OF_A_LINE = ("seed", "precision", "deterministic", "provenance.backend")
 _HOVER = "%{x} ms, k = %{y}: %{z:.1%}<extra></extra>"
 
 
@@ -35,10 +42,8 @@ def sweep_charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Char
     settings = [evaluation_of(run) for run in runs]
     varying = list(differing(settings))
     points = [
-        Point(
-            {"checkpoint": run.label, **{key: each[key] for key in varying if key in each}}, result
-        )
-        for run, each, result in zip(runs, settings, results, strict=True)
+        Point({"checkpoint": name, **{key: each[key] for key in varying if key in each}}, result)
+        for name, each, result in zip(_policy_names(runs), settings, results, strict=True)
         if each and result.success_rate is not None
     ]
     charts = [
@@ -49,6 +54,26 @@ def sweep_charts(runs: Sequence[Run], results: Sequence[RunResult]) -> list[Char
     if _LATENCY in varying and _K in varying:
         charts.append(_heat_maps(points))
     return [chart for chart in charts if chart.panels]
+
+
+def _policy_names(runs: Sequence[Run]) -> list[str]:
+    """Each run's label. Namesakes with other weights or other ways to run them are told apart."""
+    settings = [settings_of(run) for run in runs]
+    names = []
+    for run, own in zip(runs, settings, strict=True):
+        namesakes = [at for at, other in enumerate(runs) if other.label == run.label]
+        changed = differing([settings[at] for at in namesakes])
+        parts = [
+            f"{key}={setting_text(own[key])}" for key in _OF_A_LINE if key in changed and key in own
+        ]
+        weights = list(dict.fromkeys(_weights(runs[at]) for at in namesakes))
+        number = f" #{weights.index(_weights(run)) + 1}" if len(weights) > 1 else ""
+        names.append(", ".join([run.label + number, *parts]))
+    return names
+
+
+def _weights(run: Run) -> tuple[str | None, ...]:
+    return run.manifest.checkpoint.hashes if run.manifest else ()
 
 
 def _number(value: Any) -> float | None:
@@ -64,9 +89,10 @@ def _grouped(points: Sequence[Point], *axes: str) -> dict[str, list[Point]]:
             for key, v in setting.items()
             if key not in ("checkpoint", *axes)
         ]
-        groups.setdefault(", ".join([setting["checkpoint"], *rest]), []).append(
-            Point(setting, result)
-        )
+        name = ", ".join([setting["checkpoint"], *rest])
+        if any(other == setting for other, _ in groups.get(name, ())):
+            name = f"{name}: {result.label}"  # Or two runs would stand for one point.
+        groups.setdefault(name, []).append(Point(setting, result))
     return groups
 
 
@@ -77,6 +103,8 @@ def _curves(points: Sequence[Point], key: str) -> Chart:
         curve = success_points([result for _, result in group], [_number(s[key]) for s, _ in group])
         curve["error_y"] |= {"thickness": 1, "width": 2}
         lines[name] = curve | {"mode": "lines+markers"}
+    if all(len(line["x"]) == 1 for line in lines.values()):  # No run has another to be joined to.
+        lines = {}
     title = {_LATENCY: "latency", _K: "k"}.get(key, key)
     layout = {"xaxis": axis(key), "yaxis": SHARE_AXIS}
     return lines_chart(f"Success against {title}", "Bars are 95% Wilson intervals.", lines, layout)
@@ -93,6 +121,8 @@ def _heat_maps(points: Sequence[Point]) -> Chart:
             [[rates.get((latency, k)) for latency in latencies] for k in ks],
         )
         panels.append(Panel(name, [trace | {"hovertemplate": _HOVER}]))
+    if len(panels) == len(points):  # Each would be a single cell.
+        panels = []
     layout = {
         "xaxis": axis(_LATENCY, type="category", showgrid=False),
         "yaxis": axis("k", type="category", showgrid=False),

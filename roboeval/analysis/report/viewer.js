@@ -4,7 +4,9 @@ const byId = (id) => document.getElementById(id);
 const shared = (index) => report.shared[index];
 const readable = (value) =>
   value.toLocaleString("en-US", Math.abs(value) < 1000 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+const counted = (count, noun) => `${readable(count)} ${noun}${count === 1 ? "" : "s"}`;
 const MOST_COLUMNS = 6;
+const FINE_LEVELS = 1000;
 
 // Text goes in through textContent only, so a label can never become markup.
 function add(parent, tag, text = "", className = "") {
@@ -44,7 +46,10 @@ async function unpack({ data, dims }) {
   const level = (at) => 256 * bytes[at] + bytes[bytes.length / 2 + at];
   const [reward, time, ...actions] = Array.from({ length: count }, (_, curve) => {
     const [low, high] = ends.subarray(2 * curve);
-    return Array.from({ length: points }, (_, at) => low + ((high - low) * level(curve * points + at)) / report.levels);
+    const grain = (high - low) / report.levels;
+    const values = Array.from({ length: points }, (_, at) => low + grain * level(curve * points + at));
+    // The level nearest to zero would otherwise read as some tiny number.
+    return values.map((value) => (low < 0 && high > 0 && Math.abs(value) <= grain / 2 ? 0 : value));
   });
   return { reward: [reward], actions, time: [time] };
 }
@@ -55,7 +60,7 @@ const view = { row: null, columns: [], videos: [], time: 0, playing: false };
 function describe(cell) {
   if (!cell) return "not run";
   if (cell.outcome === "success") return cell.successStep === undefined ? "success" : `success at step ${cell.successStep}`;
-  if (cell.outcome === "unknown") return `reward ${cell.reward}`;
+  if (cell.outcome === "unknown") return `total reward ${cell.reward}`;
   return [shared(cell.ending) ?? "failure", shared(cell.error)].filter(Boolean).join(": ");
 }
 
@@ -83,8 +88,9 @@ async function show(row, chosenRun, time, playing) {
     add(caption, "b", report.runs[at].label, "run");
     add(caption, "span", ` ${describe(cell)}`, cell?.outcome);
     if (texts.size > 1 && cell?.instruction !== undefined) add(caption, "span", `“${shared(cell.instruction)}”`);
-    const [hz, delay] = shared(cell?.clock) ?? [];
-    const column = { cell, hz, delay, curves: unpacked[place], screen: add(figure, "div"), plots: add(figure, "div") };
+    if (cell?.held < cell?.steps) add(caption, "span", `held still for ${readable(cell.held)} of ${counted(cell.steps, "step")}, waiting for chunks`);
+    const [hz, delay, averages] = shared(cell?.clock) ?? [];
+    const column = { cell, hz, delay, averages, curves: unpacked[place], screen: add(figure, "div"), plots: add(figure, "div") };
     showFirstFrames(add(figure, "div", "", "frames"), mediaOf(cell).frames);
     return column;
   });
@@ -99,11 +105,20 @@ async function show(row, chosenRun, time, playing) {
   explain(runs.length);
 }
 
+// Chunks that all came too late never ran.
+const hasChunks = ({ cell, curves }) => Boolean(curves) && cell.curves.period > 1 && cell.held !== cell.steps;
+
 function explain(shown) {
   const packed = view.columns.map(({ cell }) => cell?.curves).filter(Boolean);
   const stride = Math.max(...packed.map((each) => each.stride));
+  const chunked = view.columns.filter(hasChunks);
   byId("legend").textContent = [
-    packed.length && "Click a curve to go to that step. Upright lines mark where a new chunk of actions takes over.",
+    packed.length && "Click a curve to go to that step.",
+    chunked.length && "Grey upright lines mark where a new chunk of actions arrives.",
+    view.columns.some(({ curves, averages }) => curves && averages) && "With ensembling, an action is the average of the chunks that overlap.",
+    packed.some(({ period }) => period === 1) && "A policy that is called at every step has no chunks marked, even if it keeps a queue of its own.",
+    view.columns.some(({ cell, curves }) => curves && cell.successStep !== undefined) && "The dashed line in the reward is where the goal was first met.",
+    packed.length && report.levels < FINE_LEVELS && `Values are rounded to 1/${report.levels} of their curve's range.`,
     stride > 1 && `To keep the page small, a point stands for ${stride} steps: their highest reward and time, and their first action.`,
     packed.some(({ dims }) => dims > report.mostDims) && `Only the first ${report.mostDims} action dimensions are drawn.`,
     report.lacksCurves && packed.length < shown && "This page has no room for every episode's curves. A report of fewer runs has them.",
@@ -128,10 +143,11 @@ function showVideos() {
   view.videos = [];
   const camera = byId("camera").value;
   for (const { cell, screen } of view.columns) {
-    const url = mediaOf(cell).videos.get(camera);
+    const { videos } = mediaOf(cell);
+    const url = videos.get(camera);
     screen.replaceChildren();
     if (url) view.videos.push(loadVideo(screen, url, camera.startsWith("policy view")));
-    else if (camera) add(screen, "div", "No video", "none");
+    else if (camera) add(screen, "div", videos.size ? `No video from ${camera}, only from ${[...videos.keys()].join(", ")}` : "No video", "none");
   }
   follow();
 }
@@ -180,10 +196,11 @@ function showCurves() {
     const high = values.reduce((a, b) => Math.max(a, b), -Infinity);
     for (const column of columns) plot(column, name, unit, linesOf(column.curves), low, high);
   }
-  for (const { plots: parent, hz } of columns) {
-    const ends = add(parent, "p", "", "label");
-    add(ends, "span", "step 0");
-    add(ends, "span", `${readable(Math.round(episodeSeconds() * hz))} steps · ${readable(episodeSeconds())} s`);
+  for (const { plots: parent, hz, cell, readouts } of columns) {
+    const ends = add(parent, "p", "", "label steps");
+    const now = add(ends, "span");
+    readouts.push((step) => setText(now, `step ${step}`));
+    add(ends, "span", `ran ${counted(cell.steps, "step")} · ${readable(cell.steps / hz)} s`);
   }
   follow();
 }
@@ -201,17 +218,19 @@ function plot(column, name, unit, lines, low, high) {
   const width = episodeSeconds() * hz;
   const svg = draw(area, "svg", { viewBox: `0 -6 ${width} 112`, preserveAspectRatio: "none", role: "img", "aria-label": name });
   const y = (value) => (high > low ? (100 * (high - value)) / (high - low) : 100).toFixed(2);
-  if (name === "actions") {
+  if (cell.steps < width) draw(svg, "rect", { x: cell.steps, y: -6, width: width - cell.steps, height: 112, class: "over" });
+  if (name === "actions" && hasChunks(column)) {
     const count = Math.ceil((cell.steps - delay) / period);
     // Where chunks are too many to tell apart, the lines fade so as not to hide the curves.
-    const d = Array.from({ length: Math.min(count, 5000) }, (_, at) => `M${delay + at * period} -6V106`).join("");
+    const d = Array.from({ length: count }, (_, at) => `M${delay + at * period} -6V106`).join("");
     draw(svg, "path", { d, class: "chunks", opacity: Math.min(1, (40 * period) / width + 0.15) });
   }
   if (name === "step time" && 1000 / hz <= high) draw(svg, "path", { d: `M0 ${y(1000 / hz)}H${width}`, class: "period" });
   if (name === "reward" && cell.successStep !== undefined) draw(svg, "path", { d: `M${cell.successStep} -6V106`, class: "goal" });
   lines.forEach((line, at) => {
-    const points = line.map((value, point) => `${point * stride},${y(value)}`);
-    const curve = draw(svg, "polyline", { points: `${points.join(" ")} ${cell.steps},${y(line.at(-1))}` });
+    // As stairs, since a value holds for its whole step.
+    const stairs = line.map((value, point) => `V${y(value)}H${Math.min((point + 1) * stride, cell.steps)}`);
+    const curve = draw(svg, "path", { d: `M0 ${y(line[0])}${stairs.join("")}`, class: "curve" });
     if (lines.length > 1) curve.style.stroke = `oklch(0.66 0.13 ${(360 * at) / lines.length + 25})`;
   });
   add(area, "i", "", "cursor");
@@ -233,7 +252,9 @@ function follow() {
   const lead = leader();
   const ready = lead && view.videos.every((video) => video.duration);
   const ended = ready && view.playing && lead.ended && !lead.seeking;
-  if (ready && (ended || !lead.paused)) view.time = lead.currentTime;
+  // A video may end before another run's curves do, or up to a frame after its own.
+  if (ended) view.time = Math.max(view.time, lead.currentTime);
+  else if (ready && !lead.paused && view.time <= lead.duration) view.time = lead.currentTime;
   if (ended || !lead) view.playing = false;
   for (const video of view.videos) {
     const lag = view.time - video.currentTime;
@@ -247,7 +268,7 @@ function follow() {
   const clocked = view.columns.filter(({ cell, hz }) => hz && cell.steps);
   const oneRate = clocked.length && clocked.every(({ hz }) => hz === clocked[0].hz);
   const step = oneRate ? `step ${stepAt(view.time, clocked[0].hz, Math.round(episodeSeconds() * clocked[0].hz))} · ` : "";
-  setText(byId("clock"), duration() ? `${step}${view.time.toFixed(2)} s` : "");
+  setText(byId("clock"), duration() ? `${step}${Math.min(view.time, duration()).toFixed(2)} s` : "");
   setText(byId("play"), view.playing ? "Pause" : "Play");
   byId("play").hidden = !lead;
   byId("time").hidden = !duration();
@@ -261,7 +282,7 @@ function setText(element, text) {
 }
 
 byId("play").onclick = () => {
-  if (!view.playing && !(view.time < leader().duration - 0.1)) seek(0);
+  if (!view.playing && !(view.time < Math.min(leader().duration, duration()) - 0.1)) seek(0);
   view.playing = !view.playing;
   follow();
 };
