@@ -321,8 +321,8 @@ def _draft(name: str, port: Port, env: EnvSpec, by_name: Mapping[str, str | None
     if name.lower() in _TEXT_NAMES:
         return f"{{instruction: true}}  # {port}"
     if _is_image(name, port):
-        camera = _alike(name, env.cameras) or next(iter(env.cameras), "CAMERA")
-        keys = image_input(camera, shape)
+        camera, note = _camera_for(name, env.cameras)
+        keys, notes = image_input(camera, shape), [*notes, note]
     else:
         free = [key for key in vector_keys(env) if key not in by_name.values()]
         state, note = _state_for(port, env, by_name[name], free)
@@ -355,13 +355,30 @@ def _alike(name: str, keys: Sequence[str]) -> str | None:
     """The one key that shares most words with a name, or else the nearest in spelling."""
     if name in keys:
         return name
-    shared = {key: len(_words(name) & _words(key)) for key in keys}
-    best = [key for key, count in shared.items() if count and count == max(shared.values())]
+    best = _sharing_most_words(name, keys)
     return best[0] if len(best) == 1 else nearest(name, best or keys)
+
+
+def _sharing_most_words(name: str, keys: Sequence[str]) -> list[str]:
+    shared = {key: len(_words(name) & _words(key)) for key in keys}
+    return [key for key, count in shared.items() if count and count == max(shared.values())]
 
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+|\d+", name.lower())) - {"obs", "observation", "input"}
+
+
+def _camera_for(name: str, cameras: Sequence[str]) -> tuple[str, str]:
+    """The value of an input's `camera`, and what that rests on.
+
+    A wrong camera gives a low score and no error, so a likeness in spelling isn't enough.
+    """
+    if len(cameras) == 1:
+        return cameras[0], "the only camera"
+    best = [name] if name in cameras else _sharing_most_words(name, cameras)
+    if len(best) == 1:
+        return best[0], "by name"
+    return "CAMERA", "give the camera that it was trained on"
 
 
 def _state_for(port: Port, env: EnvSpec, named: str | None, free: list[str]) -> tuple[str, str]:

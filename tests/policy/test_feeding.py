@@ -105,6 +105,9 @@ def test_with_no_spec_an_unclear_model_gets_a_draft_that_works(refused):
         actions = Identity(goal) }"""
     message = refused("rollout", "--ckpt", write_onnx("p.onnx", graph), "--env", SLIDER)
     draft = yaml.safe_load(message[message.index("\npolicy:") :])
+    image = draft["policy"]["inputs"]["image"]
+    assert image["camera"] == "CAMERA"  # The scene has two, and nothing says which.
+    image["camera"] = "above"
     assert rollout("p.onnx", config=draft, env=SLIDER, max_steps=60, **ONCE).success_rate == 1
 
 

@@ -183,6 +183,24 @@ def test_a_draft_matches_by_size_and_name_and_leaves_doubts_open(ports, expected
     assert draft == {name: {"state": key} for name, key in expected.items()}
 
 
+@pytest.mark.parametrize(
+    ("name", "cameras", "expected"),
+    [
+        ("image", ("front", "top", "angle"), "CAMERA"),
+        ("wrist_image", ("left_wrist", "right_wrist"), "CAMERA"),
+        ("left_wrist_rgb", ("left_wrist", "right_wrist"), "left_wrist"),
+        ("image", ("image2", "image"), "image"),
+        ("pixels", ("top",), "top"),
+    ],
+)
+def test_a_draft_names_a_camera_only_if_it_is_clear(name, cameras, expected):
+    env = EnvSpec(state=STATE, action_dim=2, control_hz=10, cameras=cameras)
+    with pytest.raises(RoboevalError) as error:
+        guess_inputs(ModelInfo("onnx", "cpu", {name: Port((None, 3, 6, 8))}), env)
+    draft = yaml.safe_load(str(error.value).rpartition("\npolicy:")[2])["inputs"]
+    assert draft == {name: {"camera": expected, "size": "8x6"}}
+
+
 def written(write):
     file = io.BytesIO()
     write(file)
