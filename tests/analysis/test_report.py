@@ -415,3 +415,13 @@ def test_long_labels_leave_a_phone_room_for_its_charts(report):
     page = report(**PHONE)
     traces(page, "Step latency")
     assert figure(page, "Step latency").locator(".nsewdrag").bounding_box()["width"] > 150
+
+
+def test_a_label_that_is_a_number_names_its_own_row(report):
+    for step, label in ((1, "1"), (2, "0")):
+        counter_run([0], episodes=1, name=f"step{step}", label=label)
+    page = report()
+    traces(page, "Step latency")
+    ticks = figure(page, "Step latency").locator(".ytick text").all()
+    ticks.sort(key=lambda tick: tick.bounding_box()["y"])
+    assert [tick.text_content() for tick in ticks] == ["1", "0"]

@@ -76,7 +76,7 @@ def _by_run(title: str, caption: str, traces: list[Trace], layout: dict[str, Any
     """A chart with a row for each run. Long names wrap, to leave it room on a phone."""
     labels = traces[0]["y"] if traces else []
     wrapped = [textwrap.wrap(html.unescape(label), _LABEL_WIDTH) for label in labels]
-    names = {"type": "category", "autorange": "reversed", "tickvals": list(range(len(labels)))}
+    names = {"type": "category", "autorange": "reversed", "tickvals": labels}
     names["ticktext"] = ["<br>".join(map(text, lines)) for lines in wrapped]
     row_height = _LINE_HEIGHT * max(map(len, wrapped), default=0) + 8
     chart = _single(title, caption, traces, layout | {"yaxis": names})

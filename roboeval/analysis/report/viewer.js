@@ -118,6 +118,7 @@ function explain(shown) {
     view.columns.some(({ curves, averages }) => curves && averages) && "With ensembling, an action is the average of the chunks that overlap.",
     packed.some(({ period }) => period === 1) && "A policy that is called at every step has no chunks marked, even if it keeps a queue of its own.",
     view.columns.some(({ cell, curves }) => curves && cell.successStep !== undefined) && "The dashed line in the reward is where the goal was first met.",
+    document.querySelector(".plot .period") && "The dashed line in the step time is the control period.",
     packed.length && report.levels < FINE_LEVELS && `Values are rounded to 1/${report.levels} of their curve's range.`,
     stride > 1 && `To keep the page small, a point stands for ${stride} steps: their highest reward and time, and their first action.`,
     packed.some(({ dims }) => dims > report.mostDims) && `Only the first ${report.mostDims} action dimensions are drawn.`,
@@ -228,9 +229,10 @@ function plot(column, name, unit, lines, low, high) {
   if (name === "step time" && 1000 / hz <= high) draw(svg, "path", { d: `M0 ${y(1000 / hz)}H${width}`, class: "period" });
   if (name === "reward" && cell.successStep !== undefined) draw(svg, "path", { d: `M${cell.successStep} -6V106`, class: "goal" });
   lines.forEach((line, at) => {
-    // As stairs, since a value holds for its whole step.
-    const stairs = line.map((value, point) => `V${y(value)}H${Math.min((point + 1) * stride, cell.steps)}`);
-    const curve = draw(svg, "path", { d: `M0 ${y(line[0])}${stairs.join("")}`, class: "curve" });
+    // As stairs, since a value holds for its whole step. Thinned actions are only samples.
+    const sampled = name === "actions" && stride > 1;
+    const moves = line.map((value, point) => (sampled ? `L${point * stride} ${y(value)}` : `H${point * stride}V${y(value)}`));
+    const curve = draw(svg, "path", { d: `M0 ${y(line[0])}${moves.join("")}H${cell.steps}`, class: "curve" });
     if (lines.length > 1) curve.style.stroke = `oklch(0.66 0.13 ${(360 * at) / lines.length + 25})`;
   });
   add(area, "i", "", "cursor");
