@@ -37,7 +37,7 @@ from roboeval.analysis.results import Comparison, PartScore, RunResult
 from roboeval.analysis.tasks import aligned, only, shared_tasks, task_episodes, task_records
 from roboeval.analysis.warnings import once_each
 from roboeval.config.rollout import RUNS
-from roboeval.errors import ConfigError, RunFolderError, listed, suggest
+from roboeval.errors import ConfigError, RunFolderError, counted, listed, suggest
 from roboeval.store.episode import Episode
 from roboeval.store.fingerprint import Fingerprint
 from roboeval.store.run import Run, load_runs, readable_runs
@@ -346,7 +346,7 @@ def _latest_by_name(names: list[str]) -> dict[str, Run]:
     if ambiguous or differing_settings(everything, settings):
         changed = differing(settings)
         lines = (
-            f"\n  {os.path.relpath(run.path)}  {len(run.episodes)} episodes"
+            f"\n  {os.path.relpath(run.path)}  {counted(len(run.episodes), 'episode')}"
             + "".join(f", {key}={setting_text(values[at])}" for key, values in changed.items())
             for at, run in enumerate(everything)
         )

@@ -14,7 +14,8 @@ from tabulate import SEPARATING_LINE, tabulate
 from tqdm import tqdm
 
 from roboeval.analysis.failures import endings, success_ends_episodes
-from roboeval.analysis.tables import mean_ms, verdicts
+from roboeval.analysis.tables import mean_ms
+from roboeval.analysis.verdicts import verdicts
 from roboeval.config.policy import PolicySpec
 from roboeval.config.suite import SuiteProtocol, Task
 from roboeval.errors import counted, first_line, percent_range, printable, readable

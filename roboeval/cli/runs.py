@@ -44,7 +44,7 @@ def compare_command(
     Example:
       roboeval compare step20000 step83124 --html report.html
     """
-    from roboeval.analysis import tables
+    from roboeval.analysis import formats
     from roboeval.analysis.comparison import compare_runs, gate, scored_runs
 
     if json + markdown + csv + latex > 1:
@@ -60,13 +60,13 @@ def compare_command(
     if json:
         print(comparison.model_dump_json(indent=2))
     elif markdown:
-        print(tables.as_markdown(comparison))
+        print(formats.as_markdown(comparison))
     elif csv:
-        print(tables.as_csv(comparison))
+        print(formats.as_csv(comparison))
     elif latex:
-        print(tables.as_latex(comparison))
+        print(formats.as_latex(comparison))
     else:
-        print(tables.as_text(comparison))
+        print(formats.as_text(comparison))
     outcome = gate(comparison, fail_on_regression)
     for warning in outcome.warnings:
         log.warning("%s", printable(warning))

@@ -121,8 +121,8 @@ def sweep_command(
 
 
 def _conclude(sweep: Sweep, repeats: Repeats, standings: str) -> None:
+    from roboeval.analysis.formats import statement_text
     from roboeval.analysis.leader import leader_statement
-    from roboeval.analysis.tables import statement_text
     from roboeval.cli.printing import short_path
 
     repeats.name_cells(sweep.runs)

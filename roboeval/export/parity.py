@@ -14,7 +14,7 @@ import numpy as np
 
 from roboeval.analysis.comparison import check_margin, compare_runs
 from roboeval.analysis.results import Comparison
-from roboeval.analysis.tables import margin_sentence
+from roboeval.analysis.verdicts import margin_sentence
 from roboeval.config.layers import ConfigSource
 from roboeval.config.policy import SOURCES, PolicySpec, with_transforms
 from roboeval.config.rollout import RolloutConfig

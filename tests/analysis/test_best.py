@@ -11,8 +11,8 @@ from scipy import stats
 from roboeval import compare, rollout
 from roboeval.analysis import ranking
 from roboeval.analysis.comparison import compare_runs
+from roboeval.analysis.formats import as_text
 from roboeval.analysis.leader import leader_statement
-from roboeval.analysis.tables import as_text
 from tests.analysis.samples import outcomes, run_of, suite_of
 from tests.support import Scripted, counter_run
 

@@ -12,9 +12,9 @@ import pytest
 from scipy import stats
 
 from roboeval import compare, load_run, rollout
+from roboeval.analysis.formats import as_csv, as_latex
 from roboeval.analysis.report.episodes import grid_rows
 from roboeval.analysis.stratified import Strata, Stratum
-from roboeval.analysis.tables import as_csv, as_latex
 from roboeval.export.parity import _significant_differences
 from roboeval.store.score import wilson_interval
 from tests.analysis.samples import outcomes, run_of, suite_of

@@ -17,8 +17,9 @@ from roboeval.analysis.report.episodes import EpisodeGrid
 from roboeval.analysis.report.facts import facts, stored_warnings, what_differs
 from roboeval.analysis.report.sweep_charts import sweep_charts
 from roboeval.analysis.results import Comparison
-from roboeval.analysis.tables import ScoreRow, score_rows, tables, verdicts
+from roboeval.analysis.tables import ScoreRow, score_rows, tables
 from roboeval.analysis.tasks import aligned, task_records
+from roboeval.analysis.verdicts import verdicts
 from roboeval.errors import ConfigError, readable
 from roboeval.store.files import atomic
 from roboeval.store.run import Run
